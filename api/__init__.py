@@ -1,0 +1,1 @@
+"""opledger: measured kernel times for LLM performance simulators."""

@@ -1,0 +1,3 @@
+from opledger.cli.main import main
+
+main()

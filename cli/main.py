@@ -1,0 +1,32 @@
+"""The `opledger` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from opledger.cli.output import log, print_json
+from opledger.core.errors import OpledgerError
+
+app = typer.Typer(
+    help="Measure operators and collectives, and publish the databases that simulators read.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opledger")
+    except OpledgerError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    log.print(f"error: {message}", style="red")
+    if "--json" in sys.argv:
+        print_json({"ok": False, "error": message})
+    sys.exit(status)

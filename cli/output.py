@@ -1,0 +1,56 @@
+"""What commands print. Results go to stdout, and logs and progress to stderr."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from opledger.core.finding import Finding, passed
+
+# Markup is off, because names and messages come from users' files.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+log = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+_STYLES = {"error": "red", "warning": "yellow", "info": "dim"}
+
+
+def print_json(value: dict[str, Any]) -> None:
+    typer.echo(json.dumps(value, allow_nan=False))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    out.print(table, soft_wrap=False)
+
+
+def print_findings(findings: Sequence[Finding], per_check: int | None = None) -> None:
+    """Errors first. `per_check` limits how many of one check and severity are shown."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for finding in sorted(findings, key=lambda finding: list(_STYLES).index(finding.severity)):
+        counts[finding.severity, finding.check] += 1
+        if per_check is None or counts[finding.severity, finding.check] <= per_check:
+            place = f"{finding.place}: " if finding.place else ""
+            out.print(f"{finding.severity} [{finding.check}] {place}{finding.message}", style=_STYLES[finding.severity])
+    for (severity, check), count in counts.items():
+        if per_check is not None and count > per_check:
+            out.print(f"{severity} [{check}] and {count - per_check} more; --json lists them", style=_STYLES[severity])
+
+
+def report_findings(findings: Sequence[Finding], as_json: bool) -> None:
+    """The ending of a command that only checks."""
+    ok = passed(findings)
+    if as_json:
+        print_json({"ok": ok, "findings": [finding.to_json() for finding in findings]})
+    else:
+        print_findings(findings)
+        counts = Counter(finding.severity for finding in findings)
+        out.print(f"{'ok' if ok else 'failed'}: {counts['error']} errors, {counts['warning']} warnings")
+    raise typer.Exit(0 if ok else 1)

@@ -1,0 +1,1 @@
+"""What measures: the operator catalogue, device adapters, the worker and its supervisor."""

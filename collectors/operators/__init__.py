@@ -1,0 +1,28 @@
+"""The operator catalogue, and what a declaration of your own needs. See docs/operators.md."""
+
+from opledger.collectors.operators.declaration import Call, Operator, Reference, expect, require, slots
+from opledger.collectors.operators.inputs import Maker, torch_dtype
+from opledger.collectors.operators.lazy import Tensor, lazy_import, torch, torch_npu
+from opledger.collectors.operators.reference import Expected, Picker, exact
+from opledger.core.case import Case
+from opledger.core.tensors import TensorSpec
+
+__all__ = [
+    "Call",
+    "Case",
+    "Expected",
+    "Maker",
+    "Operator",
+    "Picker",
+    "Reference",
+    "Tensor",
+    "TensorSpec",
+    "exact",
+    "expect",
+    "lazy_import",
+    "require",
+    "slots",
+    "torch",
+    "torch_dtype",
+    "torch_npu",
+]

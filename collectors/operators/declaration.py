@@ -1,0 +1,110 @@
+"""What an operator declares."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from opledger.collectors.operators.inputs import Maker
+from opledger.collectors.operators.lazy import Tensor
+from opledger.collectors.operators.reference import Expected, Picker
+from opledger.core.case import Case
+from opledger.core.errors import InvalidCase
+from opledger.core.tensors import DTYPES, HOLE, TensorSpec
+
+# One launch of the kernel, returning a tensor or a tuple of them. Only this is timed.
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How the kernel is reached on Ascend: its entry under `torch_npu_reference`."""
+
+    api: str
+    aclnn: tuple[str, ...] = ()
+
+
+class Operator:
+    """Subclass this to declare an operator. `tensors` has one item for each input slot, None where absent."""
+
+    kernel_type: ClassVar[str]
+    ascend: ClassVar[Reference | None] = None
+    # Simulator operators that this kernel answers and the built-in rules do not map.
+    serves: ClassVar[tuple[str, ...]] = ()
+    # Raise it when a change makes earlier timings incomparable.
+    version: ClassVar[int] = 1
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        """Validates the inputs with `require` and returns the outputs. `case.outputs` holds any that were asked for."""
+        raise NotImplementedError
+
+    def attributes(self, case: Case) -> Mapping[str, Any]:
+        """The case's attributes, validated and with defaults filled in."""
+        require(not case.attrs, f"takes no attributes, but has {', '.join(case.attrs)}")
+        return {}
+
+    def inputs(self, case: Case, make: Maker) -> list[Any]:
+        return [make.like(spec) for spec in case.inputs]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        """The call in plain torch. An operator without one is skipped on other devices than an NPU."""
+        raise NotImplementedError(f"{self.kernel_type} exists only on Ascend")
+
+    def npu(self, case: Case, tensors: list[Any]) -> Call:
+        return self.portable(case, tensors)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected | Tensor | None]:
+        """One item for each output, computed in float64 without the call's own torch operator. None skips one."""
+        raise NotImplementedError
+
+    def flops(self, case: Case) -> int:
+        """The least arithmetic that the kernel must do, which the peak check relies on."""
+        return 0
+
+    def bytes_moved(self, case: Case) -> int:
+        """The least memory that the kernel must read and write, which the peak check relies on."""
+        return sum(spec.nbytes for spec in (*case.inputs, *case.outputs))
+
+    def footprint(self, case: Case) -> int:
+        """The device memory that measuring takes, with room for the call's temporaries."""
+        return 2 * sum(spec.nbytes for spec in case.inputs) + 4 * sum(spec.nbytes for spec in case.outputs)
+
+    @property
+    def ascend_only(self) -> bool:
+        return type(self).portable is Operator.portable
+
+    def complete(self, case: Case) -> Case:
+        """The case, validated and with its attributes and outputs filled in."""
+        try:
+            for spec in case.inputs:
+                require(spec.absent or spec.dtype in DTYPES, f"cannot build {spec.dtype} tensors")
+                require(all(size > 0 for size in spec.shape), f"{spec} has no elements")
+            attributed = Case.of(case.kernel_type, case.inputs, case.outputs, self.attributes(case))
+            return Case.of(case.kernel_type, case.inputs, self.outputs(attributed), attributed.attrs)
+        except InvalidCase as error:
+            raise InvalidCase(f"{case}: {error}") from None
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidCase(message)
+
+
+def slots(case: Case, *names: str, optional: int = 0) -> tuple[TensorSpec, ...]:
+    """The case's inputs, one for each name. The last `optional` may be absent, and then come back as holes."""
+    given = (*case.inputs, *[HOLE] * optional)
+    needed = len(names) - optional
+    fits = len(given) >= len(names) and not any(spec.absent for spec in given[:needed])
+    wanted = "; ".join([*names[:needed], *(f"optional {name}" for name in names[needed:])])
+    require(fits and all(spec.absent for spec in given[len(names) :]), f"takes the inputs {wanted}")
+    return given[: len(names)]
+
+
+def expect(spec: TensorSpec, name: str, shape: Sequence[int | None] | None, *dtypes: str) -> None:
+    """Requires one of `dtypes` and the logical `shape`, in which None is any size."""
+    require(not dtypes or spec.dtype in dtypes, f"{name} must be {' or '.join(dtypes)}, not {spec.dtype}")
+    if shape is None:
+        require(spec.shape, f"{name} needs at least one axis")
+        return
+    actual = spec.logical_shape
+    fits = len(actual) == len(shape) and all(want in (None, size) for want, size in zip(shape, actual, strict=True))
+    require(fits, f"{name} must have shape [{','.join('*' if size is None else str(size) for size in shape)}]")

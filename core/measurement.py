@@ -1,0 +1,80 @@
+"""A measurement: one case on one stack in one run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Literal
+from uuid import uuid4
+
+from opledger.core.case import Case
+from opledger.core.statistics import Statistics
+
+# docs/storage.md says what each means.
+Status = Literal[
+    "ok",
+    "skipped",
+    "noisy",
+    "unpublishable",
+    "wrong",
+    "implausible",
+    "error",
+    "crashed",
+    "timeout",
+    "out_of_memory",
+    "missing",
+]
+FAILURES: tuple[Status, ...] = ("wrong", "implausible", "error", "crashed", "timeout", "out_of_memory", "missing")
+
+# microbench: measured here. profile: from a whole-model capture. database: a row adopted from an existing database.
+Source = Literal["microbench", "profile", "database"]
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"[:-3] + f"-{uuid4().hex[:6]}"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a run's numbers depend on besides the case."""
+
+    device_name: str = ""
+    driver: str = ""
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    grid: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: Case
+    status: Status
+    measured_at_ns: int
+    source: Source = "microbench"
+    reason: str = ""
+    statistics: Statistics | None = None
+    samples_us: tuple[float, ...] = ()
+    timing: str = ""
+    cache: str = ""
+    attempts: int = 1
+    device_seconds: float = 0.0
+    place: str = ""
+    operator_version: int = 0
+    flops: int = 0
+    bytes_moved: int = 0
+    # Collectives: the group on the grid, and each member's median. The statistics are the slowest member's.
+    ranks: tuple[int, ...] = ()
+    rank_median_us: tuple[float, ...] = ()
+    # From a profiler: the kernels of one call, longest first, and the longest one's core, state and counters.
+    launched_kernels: tuple[str, ...] = ()
+    core_type: str = ""
+    op_state: str = ""
+    counters: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.status != "ok" and not self.reason:
+            raise ValueError(f"a measurement that is {self.status} needs a reason")
+        if self.status == "ok" and not (
+            self.statistics and all(0 < time < math.inf for time in (self.statistics.median_us, self.statistics.mean_us))
+        ):
+            raise ValueError(f"{self.case} cannot be ok without a positive, finite time")

@@ -1,0 +1,66 @@
+"""A stack: the hardware, framework and versions that a number is filed under."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from opledger.core.errors import InputError
+
+DeviceKind = Literal["cpu", "cuda", "npu"]
+
+_SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}")
+_COMMUNICATION_LIBRARIES = ("hccl", "nccl", "gloo")
+
+
+def is_safe_name(name: str) -> bool:
+    """Whether `name` can be one component of a path inside the store."""
+    return _SAFE_NAME.fullmatch(name) is not None
+
+
+@dataclass(frozen=True, order=True)
+class Stack:
+    device: str
+    framework: str
+    version: str
+
+    def __post_init__(self) -> None:
+        for part in (self.device, self.framework, self.version):
+            if not is_safe_name(part):
+                raise InputError(f"stack {str(self)!r}: {part!r} may hold only letters, digits and _ . + -")
+        if self.framework in _COMMUNICATION_LIBRARIES:
+            raise InputError(f"stack {self}: {self.framework} names the communication tables, not a framework")
+
+    @classmethod
+    def parse(cls, text: str) -> "Stack":
+        parts = text.strip().strip("/").split("/")
+        if len(parts) != 3:
+            raise InputError(
+                f"stack {text!r} is not DEVICE/framework/version, "
+                "such as ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5"
+            )
+        return cls(*parts)
+
+    def __str__(self) -> str:
+        return f"{self.device}/{self.framework}/{self.version}"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The components in the name: `vllm0.15.0_cann8.5` gives {"vllm": "0.15.0", "cann": "8.5"}."""
+        matches = (re.fullmatch(r"([a-z]+)(\d.*)", token) for token in self.version.split("_"))
+        return {match[1]: match[2] for match in matches if match}
+
+    @property
+    def kind(self) -> DeviceKind:
+        """The kind of hardware that the name claims."""
+        device = self.device.upper()
+        if device.startswith("CPU"):
+            return "cpu"
+        if device.startswith(("ATLAS", "ASCEND")) or "cann" in self.versions or "ascend" in self.framework:
+            return "npu"
+        return "cuda"
+
+    @property
+    def communication_library(self) -> str:
+        """The directory of its communication tables under the device's, as far as the name tells."""
+        library, component = {"npu": ("hccl", "cann"), "cuda": ("nccl", "nccl"), "cpu": ("gloo", "torch")}[self.kind]
+        return f"{library}/v{self.versions.get(component, self.version)}"

@@ -1,0 +1,1 @@
+"""The ledger, the mapping rules, and the databases generated from the two."""

@@ -1,0 +1,1 @@
+"""Mapping rules: one base set and an overlay for each family of stacks."""
