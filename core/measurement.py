@@ -75,6 +75,7 @@ class Measurement:
         if self.status != "ok" and not self.reason:
             raise ValueError(f"a measurement that is {self.status} needs a reason")
         if self.status == "ok" and not (
-            self.statistics and all(0 < time < math.inf for time in (self.statistics.median_us, self.statistics.mean_us))
+            self.statistics
+            and all(0 < time < math.inf for time in (self.statistics.median_us, self.statistics.mean_us))
         ):
             raise ValueError(f"{self.case} cannot be ok without a positive, finite time")

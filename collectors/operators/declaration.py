@@ -1,7 +1,7 @@
 """What an operator declares."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from opledger.collectors.operators.inputs import Maker
@@ -42,6 +42,10 @@ class Operator:
         require(not case.attrs, f"takes no attributes, but has {', '.join(case.attrs)}")
         return {}
 
+    def layout(self, case: Case) -> Sequence[TensorSpec]:
+        """The input slots as the profiler lists them, for a kernel that has slots which a suite may leave out."""
+        return case.inputs
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.like(spec) for spec in case.inputs]
 
@@ -73,13 +77,14 @@ class Operator:
         return type(self).portable is Operator.portable
 
     def complete(self, case: Case) -> Case:
-        """The case, validated and with its attributes and outputs filled in."""
+        """The case, validated and with its attributes, slots and outputs filled in."""
         try:
             for spec in case.inputs:
                 require(spec.absent or spec.dtype in DTYPES, f"cannot build {spec.dtype} tensors")
                 require(all(size > 0 for size in spec.shape), f"{spec} has no elements")
-            attributed = Case.of(case.kernel_type, case.inputs, case.outputs, self.attributes(case))
-            return Case.of(case.kernel_type, case.inputs, self.outputs(attributed), attributed.attrs)
+            whole = Case.of(case.kernel_type, case.inputs, case.outputs, self.attributes(case))
+            whole = replace(whole, inputs=tuple(self.layout(whole)))
+            return replace(whole, outputs=tuple(self.outputs(whole)))
         except InvalidCase as error:
             raise InvalidCase(f"{case}: {error}") from None
 

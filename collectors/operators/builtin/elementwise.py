@@ -1,0 +1,105 @@
+"""Arithmetic on each element."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from opledger.collectors.operators import (
+    Call,
+    Case,
+    Expected,
+    Maker,
+    Operator,
+    Picker,
+    Reference,
+    Tensor,
+    TensorSpec,
+    exact,
+    expect,
+    require,
+    slots,
+    torch,
+    torch_npu,
+)
+from opledger.core.tensors import FLOATS
+
+_SCALAR = 1.5
+
+
+class Binary(Operator):
+    """Two inputs that broadcast. Without a second, the other operand is a Python number."""
+
+    function: str
+    dtypes: tuple[str, ...] = (*FLOATS, "int32", "int64")
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        a, b = slots(case, "a", "b", optional=1)
+        require(a.dtype in self.dtypes, f"a must be {' or '.join(self.dtypes)}, not {a.dtype}")
+        require(b.absent or b.dtype == a.dtype, f"b must be {a.dtype} as a is, not {b.dtype}")
+        pairs = list(itertools.zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1))
+        require(pairs and all(1 in pair or pair[0] == pair[1] for pair in pairs), "the shapes do not broadcast")
+        return [TensorSpec(tuple(max(pair) for pair in reversed(pairs)), a.dtype)]
+
+    def inputs(self, case: Case, make: Maker) -> list[Any]:
+        a, b = slots(case, "a", "b", optional=1)
+        return [make.like(a), (_SCALAR if a.dtype in FLOATS else 2) if b.absent else make.like(b)]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        function, (a, b) = getattr(torch, self.function), tensors
+        return lambda: function(a, b)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        a, b = (pick.rows(torch.as_tensor(operand).expand(case.outputs[0].shape)) for operand in tensors)
+        return [Expected(self.formula(a, b), pick.rows)]
+
+    def flops(self, case: Case) -> int:
+        return case.outputs[0].numel
+
+
+class Add(Binary):
+    kernel_type = "Add"
+    ascend = Reference("torch.add", ("aclnnAdd",))
+    function = "add"
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+
+class Mul(Binary):
+    kernel_type = "Mul"
+    ascend = Reference("torch.mul", ("aclnnMul",))
+    function = "mul"
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+
+def gated(rows: Tensor) -> Tensor:
+    """The float64 reference of SwiGLU: the first half of each row gates the second."""
+    gate, up = exact(rows).chunk(2, -1)
+    return gate / (1 + (-gate).exp()) * up
+
+
+class SwiGlu(Operator):
+    kernel_type = "SwiGlu"
+    ascend = Reference("torch_npu.npu_swiglu", ("aclnnSwiGlu",))
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        (x,) = slots(case, "gate and up, side by side")
+        expect(x, "x", None, *FLOATS)
+        require(x.shape[-1] % 2 == 0, "the last axis holds gate and up, so it must be even")
+        return [TensorSpec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        gate, up = tensors[0].chunk(2, -1)
+        silu = torch.nn.functional.silu
+        return lambda: silu(gate) * up
+
+    def npu(self, case: Case, tensors: list[Any]) -> Call:
+        return lambda: torch_npu.npu_swiglu(tensors[0], dim=-1)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        return [Expected(gated(pick.rows(tensors[0])), pick.rows)]
