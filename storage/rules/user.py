@@ -1,0 +1,65 @@
+"""A store's own rules for a stack: entries adopted from an existing database, then the user's overrides."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ConfigDict, PositiveInt
+
+from opledger.core.stack import is_safe_name
+from opledger.documents.strict_yaml import Document, Schema
+from opledger.storage.rules.builtin import Overheads, Rules, merged
+
+ADOPTED, OVERRIDES, PLUGINS = "adopted.yaml", "overrides.yaml", "plugins.yaml"
+POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
+
+
+def _table_name(name: str) -> str:
+    if not is_safe_name(name):
+        raise ValueError(f"{name!r} cannot name a table; use letters, digits and _")
+    return name
+
+
+_Kernel = Annotated[str, AfterValidator(_table_name)]
+
+
+class MappingEntry(Schema):
+    """The keys of an entry that opledger itself reads. The simulator knows more, so others are let through."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    kernel_type: _Kernel | None = None
+    alternate_kernel_types: list[_Kernel] = []
+    sub_kernels: list[_Kernel] = []
+    tc_input_count: PositiveInt | None = None
+    query_mode: Literal["elementwise", "attention_special", "moe_fused", "mtp_projection"] | None = None
+    composite: bool = False
+    zero_cost: bool = False
+
+
+class _UserRules(Schema):
+    operator_mappings: dict[str, MappingEntry | None] = {}
+    torch_npu_reference: dict[str, dict[str, Any]] = {}
+    latency_policy: dict[str, Any] = {}
+    query_selection_policy: dict[str, Any] = {}
+    interpolation_policy: dict[str, Any] = {}
+    dispatch_overhead_us: Overheads | None = None
+
+
+def apply_user_rules(rules: Rules, directory: Path) -> None:
+    """An entry replaces the whole entry beneath it, and `null` removes one."""
+    for name, origin in ((ADOPTED, "adopted"), (PLUGINS, "plugin"), (OVERRIDES, "override")):
+        if not (directory / name).exists():
+            continue
+        document = Document.read(directory / name)
+        file = document.validate(_UserRules)
+        rules.sources.append(name)
+        for op, entry in file.operator_mappings.items():
+            if entry is None:
+                rules.entries.pop(op, None)
+            else:
+                rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
+        settings = file.model_dump(include={*POLICIES, "torch_npu_reference"}, exclude_unset=True)
+        # An adopted database keeps its own policies whole: mixing in ours could change its answers.
+        rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
+        if file.dispatch_overhead_us is not None:
+            rules.dispatch_overhead_us = file.dispatch_overhead_us
