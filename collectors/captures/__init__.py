@@ -1,0 +1,1 @@
+"""Profiler captures: finding their files, reading their kernels and checking them."""

@@ -1,0 +1,96 @@
+"""Kernel rows in one form, whichever file they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from opledger.collectors.captures.counters import Floats, blank_impossible
+from opledger.collectors.captures.sheets import MISSING
+
+TENSOR_COLUMNS = ("input_shapes", "input_dtypes", "input_formats", "output_shapes", "output_dtypes", "output_formats")
+TEXT_COLUMNS = ("name", "kernel_type", "core_type", "op_state", *TENSOR_COLUMNS)
+ID_COLUMNS = ("device_id", "stream_id", "task_id")
+SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in TEXT_COLUMNS[:4]),
+        *((name, pa.int64()) for name in (*ID_COLUMNS, "start_ns")),
+        ("duration_us", pa.float64()),
+        *((name, pa.string()) for name in TENSOR_COLUMNS),
+        ("duplicate", pa.bool_()),
+    ]
+)
+COLLECTIVE_CORES = ("COMMUNICATION", "HCCL")
+
+# The kernels that carry out a collective, whose time the collective's own row already holds.
+_DUPLICATE = r"(Aiv|Aicpu)Kernel$|^hcom_.*(Aiv|Aicpu)Kernel"
+
+
+@dataclass(frozen=True)
+class Text:
+    """A column as its distinct values and a code for each row, so that each value is cleaned and tested once."""
+
+    values: pa.Array
+    codes: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, cells: pa.Array | None, rows: int) -> "Text":
+        if cells is None:
+            return cls(pa.array([""]), np.zeros(rows, np.int32))
+        encoded = pc.dictionary_encode(cells)
+        values = pc.utf8_trim(encoded.dictionary, ' \t"\xa0')
+        return cls(pc.if_else(pc.is_in(values, pa.array(MISSING)), "", values), encoded.indices.to_numpy())
+
+    def matches(self, regex: str) -> NDArray[np.bool_]:
+        found: NDArray[np.bool_] = pc.match_substring_regex(self.values, regex).to_numpy(zero_copy_only=False)
+        return found[self.codes]
+
+    def take(self, rows: NDArray[np.intp] | slice = slice(None)) -> pa.Array:
+        return self.values.take(self.codes[rows])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Ids and `start_ns` are -1 where the file has none, and counters NaN. `blanked` counts impossible counters."""
+
+    text: Mapping[str, Text]
+    integers: Mapping[str, NDArray[np.int64]]
+    duration_us: Floats
+    duplicate: NDArray[np.bool_]
+    counters: Mapping[str, Floats]
+    blanked: Mapping[str, int]
+
+    @classmethod
+    def of(cls, columns: Mapping[str, pa.Array], counters: Mapping[str, pa.Array]) -> "Batch":
+        duration_us = columns["duration_us"].to_numpy()
+        rows = len(duration_us)
+        text = {name: Text.of(columns.get(name), rows) for name in TEXT_COLUMNS}
+        integers = {name: _integers(columns.get(name), rows) for name in (*ID_COLUMNS, "start_ns")}
+        values = {name: _floats(cells) for name, cells in counters.items()}
+        blanked = blank_impossible(values, duration_us)
+        return cls(text, integers, duration_us, text["name"].matches(_DUPLICATE), values, blanked)
+
+    def to_table(self) -> pa.Table:
+        columns = {name: column.take() for name, column in self.text.items()}
+        columns |= {name: pa.array(values, mask=values < 0) for name, values in self.integers.items()}
+        columns |= {"duration_us": self.duration_us, "duplicate": self.duplicate}
+        counters = {name: pa.array(values, mask=np.isnan(values)) for name, values in self.counters.items()}
+        return pa.table({name: columns[name] for name in SCHEMA.names} | counters)
+
+
+def _integers(cells: pa.Array | None, rows: int) -> NDArray[np.int64]:
+    if cells is None:
+        return np.full(rows, -1)
+    values = pc.fill_null(cells, -1).to_numpy()
+    return np.where((values >= 0) & (values < 2**63), values, -1).astype(np.int64, copy=False)
+
+
+def _floats(cells: pa.Array) -> Floats:
+    """Missing values become NaN. A NaN in the file is no value that a counter can have, so it becomes infinity."""
+    values: Floats = cells.to_numpy(zero_copy_only=False, writable=True)
+    if np.count_nonzero(np.isnan(values)) > cells.null_count:
+        values[pc.fill_null(pc.is_nan(cells), False).to_numpy(zero_copy_only=False)] = np.inf
+    return values

@@ -1,0 +1,64 @@
+"""Hardware counters: their names, and the values that no kernel can produce."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+def _pipes(core: str, *pipes: str) -> list[str]:
+    return [f"{core}_{pipe}_{figure}" for pipe in pipes for figure in ("time(us)", "ratio")]
+
+
+COUNTERS = (
+    "aicore_time(us)",
+    "aic_total_cycles",
+    *_pipes("aic", "mac", "scalar", "mte1", "mte2", "fixpipe"),
+    "aic_icache_miss_rate",
+    "aiv_time(us)",
+    "aiv_total_cycles",
+    *_pipes("aiv", "vec", "scalar", "mte2", "mte3"),
+    "aiv_icache_miss_rate",
+    "cube_utilization(%)",
+)
+
+# Other chips and metric groups have other counters.
+_COUNTER = re.compile(r"ai[cv]_.*|.*(_time\(us\)|_ratio|_rate|_cycles|_fops|_bw\(gb/s\)|_utilization\(%\)|_bound)")
+# Counters and the task timer have different clocks and windows, so a sound counter may overshoot a little.
+_SLACK = 1.25
+_SLACK_US = 5.0
+_MAX_CYCLES_PER_US = 256 * 4000  # more cores and MHz than any chip has
+
+
+def counter_name(header: str) -> str | None:
+    """The profiler's spelling of a column that is a counter."""
+    name = re.sub(r"\s+", "_", re.sub(r"\s+\(", "(", header.lower()))
+    is_counter = _COUNTER.fullmatch(name) and not re.match(r"(task_)?(start|wait)_time", name)
+    return name.replace("gb/s", "GB/s") if is_counter else None
+
+
+def blank_impossible(counters: Mapping[str, Floats], duration_us: Floats) -> dict[str, int]:
+    """Sets impossible values to NaN, in place, and counts them for each counter that has any."""
+    longest_us = duration_us * _SLACK + _SLACK_US
+    blanked = {}
+    for name, values in counters.items():
+        impossible = (values < 0) | (values > _limit(name, longest_us))
+        if count := int(np.count_nonzero(impossible)):
+            values[impossible] = np.nan
+            blanked[name] = count
+    return blanked
+
+
+def _limit(name: str, longest_us: Floats) -> Floats | float:
+    if name.endswith("(us)"):
+        return longest_us
+    if name.endswith("_cycles"):
+        return longest_us * _MAX_CYCLES_PER_US
+    if name.endswith("(%)"):
+        return 100 * _SLACK
+    if name.endswith(("_ratio", "_rate")):
+        return _SLACK
+    return float(np.finfo(np.float64).max)
