@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from opledger.cli import captures
 from opledger.cli.output import log, print_json
 from opledger.core.errors import OpledgerError
 
@@ -14,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("check")(captures.check)
+app.command("import")(captures.import_)
 
 
 def main() -> None:

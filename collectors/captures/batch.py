@@ -37,12 +37,15 @@ class Text:
     codes: NDArray[np.int32]
 
     @classmethod
-    def of(cls, cells: pa.Array | None, rows: int) -> "Text":
+    def of(cls, cells: pa.Array | None, rows: int, keep_missing: bool = False) -> "Text":
+        """Without quotes and padding, and with N/A as empty text. A column that is absent is `rows` empty cells."""
         if cells is None:
             return cls(pa.array([""]), np.zeros(rows, np.int32))
         encoded = pc.dictionary_encode(cells)
         values = pc.utf8_trim(encoded.dictionary, ' \t"\xa0')
-        return cls(pc.if_else(pc.is_in(values, pa.array(MISSING)), "", values), encoded.indices.to_numpy())
+        if not keep_missing:
+            values = pc.if_else(pc.is_in(values, pa.array(MISSING)), "", values)
+        return cls(values, encoded.indices.to_numpy())
 
     def matches(self, regex: str) -> NDArray[np.bool_]:
         found: NDArray[np.bool_] = pc.match_substring_regex(self.values, regex).to_numpy(zero_copy_only=False)

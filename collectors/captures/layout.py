@@ -8,8 +8,9 @@ from pathlib import Path
 
 from opledger.core.errors import InputError
 
-KERNEL_TABLE = "op_summary"
-_KERNEL_KINDS = (KERNEL_TABLE, "kernel_details")
+NO_CAPTURE = "holds no capture: no PROF_ or torch_npu.profiler directory, op_summary, kernel_details or database"
+
+_KERNEL_KINDS = ("op_summary", "kernel_details")
 _OUTPUTS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _DATABASES = ("ascend_pytorch_profiler*.db", "msprof*.db")
 _RAW = re.compile(r"host|device_\d+")
