@@ -51,8 +51,7 @@ class Capture:
             return self._export(_KERNEL_KINDS, ".csv")
         if self.only.suffix.lower() == ".db":
             return Export()
-        kind = _parts(self.only)["kind"]
-        whole = _newest(path for path in _files(self.only.parent, ".csv") if _parts(path)["kind"] == kind)
+        whole = _newest(path for path in _files(self.only.parent, ".csv") if _table(path) == _table(self.only))
         sliced = self.only in whole.files and any(_parts(path)["slice"] for path in whole.files)
         return replace(whole, superseded=()) if sliced else Export((self.only,))
 
@@ -145,7 +144,8 @@ def _loose(folder: Path) -> Iterator[Capture]:
     tables = [path for path in _files(folder, ".csv") if any(kind in path.name.lower() for kind in _KERNEL_KINDS)]
     databases = sorted(path for pattern in _DATABASES for path in folder.glob(pattern))
     together = Capture(folder, (folder,), (folder,))
-    if (tables or databases) and len(databases) <= 1 and set(tables) == set(together.kernel_table.files):
+    one_table = len(set(map(_table, tables))) <= 1 and set(tables) == set(together.kernel_table.files)
+    if (tables or databases) and one_table and len(databases) <= 1:
         yield together
         return
     taken: set[Path] = set()
@@ -167,6 +167,10 @@ def _files(folder: Path, suffix: str) -> list[Path]:
 def _parts(path: Path) -> dict[str, str]:
     match = _EXPORTED.fullmatch(path.stem)
     return match.groupdict("") if match else {"kind": path.stem, "part": "", "slice": "", "time": ""}
+
+
+def _table(path: Path) -> str:
+    return _parts(path)["kind"] + _parts(path)["part"]
 
 
 def _slice(path: Path) -> int:

@@ -52,7 +52,7 @@ def _kernel(key: Key) -> tuple[Case, str]:
     if not is_safe_name(key.kernel_type):
         return case, "unsafe name: a kernel type names a file, so it may hold only letters, digits and _ . + -"
     if not any(spec.shape for spec in case.inputs):
-        return case, "no shape: the profiler recorded none for the inputs"
+        return case, "no shape: " + ("every input is a scalar" if case.inputs else "the profiler recorded no inputs")
     if any(size < 0 for spec in (*case.inputs, *case.outputs) for size in spec.shape):
         return case, "no shape: a size is negative, which marks a dynamic axis"
     if any(spec.shape and spec.absent for spec in case.inputs):
