@@ -71,6 +71,8 @@ class Batch:
         duration_us = columns["duration_us"].to_numpy()
         rows = len(duration_us)
         text = {name: Text.of(columns.get(name), rows) for name in TEXT_COLUMNS}
+        for name in ("input_formats", "output_formats"):
+            text[name] = Text(pc.ascii_upper(text[name].values), text[name].codes)
         integers = {name: _integers(columns.get(name), rows) for name in (*ID_COLUMNS, "start_ns")}
         values = {name: _floats(cells) for name, cells in counters.items()}
         blanked = blank_impossible(values, duration_us)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opledger.collectors.captures.batch import ID_COLUMNS, TEXT_COLUMNS, Batch
+from opledger.collectors.captures.batch import ID_COLUMNS, TEXT_COLUMNS, Batch, Text
 from opledger.collectors.captures.counters import counter_name
 from opledger.collectors.captures.sheets import MISSING, Block, Sheet, Unreadable, to_numbers
 
@@ -68,6 +68,10 @@ def read_block(block: Block) -> Batch:
         return Unreadable(sheet.path, cause, block.line_of(int(rows[row])))
 
     columns = {name: cells[header] for name, header in headers.items()}
+    naming = [name for name in ("name", "kernel_type") if name in columns]
+    blank = (Text.of(columns[name], len(rows), keep_missing=True).matches("^$") for name in naming)
+    for row in np.flatnonzero(np.logical_and.reduce(list(blank)))[:1]:
+        raise refuse(naming[0], int(row), "a kernel's name; if this row is a total, remove it")
     columns["duration_us"] = to_numbers(columns["duration_us"])
     durations = columns["duration_us"].to_numpy(zero_copy_only=False)
     for row in np.flatnonzero(~((durations >= 0) & (durations <= MAX_DURATION_US)))[:1]:

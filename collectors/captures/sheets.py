@@ -136,7 +136,7 @@ class Block:
         except pa.ArrowInvalid:
             numeric = [name for name, kind in types.items() if kind == pa.float64()]
         try:
-            columns = self._parse({**types, **dict.fromkeys(numeric, pa.string())})
+            columns = self._parse({**types, **dict.fromkeys(numeric, pa.string())}, lenient=True)
         except pa.ArrowInvalid as error:
             raise self._diagnose(error) from error
         return columns | {name: to_numbers(columns[name]) for name in numeric}
@@ -144,14 +144,14 @@ class Block:
     def line_of(self, row: int) -> int:
         return [number for number, _ in self._lines()][row]
 
-    def _parse(self, types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
+    def _parse(self, types: Mapping[str, pa.DataType], lenient: bool = False) -> dict[str, pa.Array]:
         with pa.OSFile(os.fsencode(self.sheet.path)) as file:
             file.seek(self.start)
             content = file.read_buffer(self.end - self.start)
         table = pacsv.read_csv(
             pa.BufferReader(content),
             pacsv.ReadOptions(column_names=self.sheet.headers, use_threads=False, block_size=_PARSE_BYTES),
-            pacsv.ParseOptions(delimiter=self.sheet.delimiter),
+            pacsv.ParseOptions(delimiter=self.sheet.delimiter, invalid_row_handler=_skip_blank if lenient else None),
             pacsv.ConvertOptions(column_types=types, include_columns=list(types), null_values=MISSING),
         )
         return {name: table[name].combine_chunks() for name in types}
@@ -161,7 +161,7 @@ class Block:
         with self.sheet.path.open("rb") as file:
             before = sum(file.read(min(2**20, self.start - at)).count(b"\n") for at in range(0, self.start, 2**20))
             lines = file.read(self.end - self.start).splitlines()
-        return ((number, line) for number, line in enumerate(lines, before + 1) if line)
+        return ((number, line) for number, line in enumerate(lines, before + 1) if line.strip(b" "))
 
     def _diagnose(self, error: pa.ArrowInvalid) -> Unreadable:
         path, width = self.sheet.path, len(self.sheet.headers)
@@ -174,6 +174,10 @@ class Block:
                 cause = "the file is truncated or was edited" if count < width else "a cell holds an unquoted separator"
                 return Unreadable(path, f"has {count} of the header's {width} columns: {cause}", number)
         return Unreadable(path, f"is not valid CSV: {error}")
+
+
+def _skip_blank(row: pacsv.InvalidRow) -> str:
+    return "error" if row.text.strip(" ") else "skip"
 
 
 def map_blocks(work: Callable[[Block], _Result], sheets: Sequence[Sheet]) -> Iterator[_Result]:

@@ -56,6 +56,8 @@ SAVED = {
     "title": lambda text: "Kernels of run 7\n\n" + text,
     "empty rows": lambda text: text.replace("\n", "\n\n" + "," * (len(HEADER) - 1) + "\n"),
     "upper-case header": lambda text: text.replace(",".join(HEADER), ",".join(HEADER).upper()),
+    "lines of spaces": lambda text: text.replace("\n", "\n  \n"),
+    "lower-case formats": lambda text: text.replace("ND;ND", "nd;nd"),
     "trailing commas": lambda text: text.replace("\n", ",\n"),
     "NA": lambda text: text.replace("N/A", "NA"),
 }
@@ -137,6 +139,7 @@ DAMAGE = {
     "the file is empty": lambda data: b"",
     "UTF-8": lambda data: data.decode().encode("utf-16"),
     r"no column Task Duration\(us\)": lambda data: data.replace(b"Duration(us)", b"Duration(ms)"),
+    "line 7: .*a total": lambda data: data + b"Total,,,,,,,,,87.5" + b"," * 12 + b"\n",
     "mean the same": lambda data: data.replace(b"Task Wait Time(us)", b"Duration(us)"),
     r"line 2: Task Start Time\(us\) is 'noon": lambda data: data.replace(b"1784177144514943.513", b"noon"),
 }
