@@ -14,6 +14,7 @@ from opledger.core.statistics import Statistics
 Status = Literal[
     "ok",
     "skipped",
+    "deferred",
     "noisy",
     "unpublishable",
     "wrong",

@@ -14,7 +14,7 @@ class StoppingRule:
     """
 
     precision: float = 0.02
-    min_samples: int = 10
+    min_samples: int = 5
     max_samples: int = 640
     min_seconds: float = 0.02
     max_seconds: float = 1.0
@@ -26,7 +26,7 @@ class StoppingRule:
             return self.min_samples - count
         if count >= self.max_samples or elapsed_s >= self.max_seconds or not usable(samples_us):
             return 0
-        if elapsed_s >= self.min_seconds and self._settled(samples_us):
+        if count >= 2 * self.min_samples and elapsed_s >= self.min_seconds and self._settled(samples_us):
             return 0
         affordable = int((self.max_seconds - elapsed_s) * count / max(elapsed_s, 1e-9))
         return max(1, min(count, self.max_samples - count, affordable))
@@ -36,7 +36,7 @@ class StoppingRule:
         if (whole.uncertainty or 0) <= self.precision:
             return True
         # Levelled off: doubling a fair number of samples moved neither the median nor the spread.
-        if len(samples_us) < 8 * self.min_samples:
+        if len(samples_us) < 16 * self.min_samples:
             return False
         half = Statistics.of(samples_us[: len(samples_us) // 2])
         spread_moved = abs((whole.spread or 0) - (half.spread or 0)) > 0.1 * (whole.spread or 0)

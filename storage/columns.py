@@ -33,7 +33,7 @@ def codes(function: Callable[..., Any], *columns: pa.ChunkedArray) -> Integers:
     return np.array([ranks[result] for result in results], np.int64)[which]
 
 
-def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+def with_columns(table: pa.Table, /, **columns: Any) -> pa.Table:
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
 

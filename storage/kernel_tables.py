@@ -64,10 +64,8 @@ def _filed(rows: pa.Table, mapping: Mapping[str, Any]) -> pa.Table:
 def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
     columns = {"OP State": mapped(_text, rows["op_state"]), "Accelerator Core": mapped(_text, rows["core_type"])}
     for heading, name in CELL_COLUMNS.items():
-        spell = asked_spelling if name.endswith("dtypes") else str
-        columns[heading] = (
-            rows[name] if name.endswith("shapes") else mapped(lambda cell: _text(spell(cell)), rows[name])
-        )  # noqa: B023
+        cells = pa.chunked_array([mapped(asked_spelling, rows[name])]) if name.endswith("dtypes") else rows[name]
+        columns[heading] = cells if name.endswith("shapes") else mapped(_text, cells)
     columns[AVERAGE] = pc.round(rows["average"], 6)
     profiles = candidates.select(["mean_us", "median_us", "std_us", "counters"]).take(rows["profile"])
     if rows["profile"].null_count < len(rows):

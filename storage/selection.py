@@ -1,7 +1,7 @@
 """Choosing and ordering a kernel's rows so that the simulator gets each row's own number back."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -120,19 +120,14 @@ class Selection:
         file = np.array([lookup.kernels.index(table) for table in tables])
         by_position = lookup.mode != "inputs"
         precedence = (2 * file + np.isnan(average[chosen]) * (not by_position)) * len(chosen) + np.arange(len(chosen))
-        placed = {
-            (case, table): position
-            for position, (case, table) in enumerate(zip(self._ids(chosen), tables, strict=True))
-        }
+        ids = self.candidates["case_id"].take(chosen).to_pylist()
+        placed = {filing: position for position, filing in enumerate(zip(ids, tables, strict=True))}
         for row, shadow in list(shadowed(keys.take(chosen), precedence)):
-            placed.setdefault((next(self._ids(chosen[row : row + 1])), tables[shadow]), row)
+            placed.setdefault((ids[row], tables[shadow]), row)
             if np.isnan(average[chosen[row]]) and not np.isnan(average[chosen[shadow]]):
                 average[chosen[row]] = mean[chosen[row]]
         ordered = sorted((position, table) for (_, table), position in placed.items())
         return chosen[[position for position, _ in ordered]], pa.array([table for _, table in ordered])
-
-    def _ids(self, rows: Integers) -> Iterator[str]:
-        return iter(self.candidates["case_id"].take(rows).to_pylist())
 
     def _report(self, rows: pa.Table, which: Flags, check: str, severity: Severity, predicate: str) -> None:
         if which.any():
@@ -142,7 +137,7 @@ class Selection:
 
 
 def _alike(rows: pa.Table, other: Integers, *columns: str) -> Flags:
-    return np.all([flags(pc.equal(rows[column], rows[column].take(other))) for column in columns], axis=0)
+    return flags(reduce(pc.and_, (pc.equal(rows[column], rows[column].take(other)) for column in columns)))
 
 
 def _without_holes(rows: pa.Table, holed: Flags) -> pa.Table:

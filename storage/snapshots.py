@@ -98,3 +98,14 @@ def roll_back(store: Store, to: str | None = None) -> str:
 def _switch(store: Store, name: str) -> None:
     with replacing(store.database) as link:
         link.symlink_to(Path(store.snapshots.name, name, "database"))
+
+
+def prune(store: Store, keep: int) -> None:
+    """Removes all but the newest `keep` snapshots and the current one."""
+    with locked(store.snapshots / ".lock"):
+        entries = history(store)
+        old = [entry for entry in entries[:-keep] if entry["snapshot"] != current(store)]
+        if old:
+            write_json(store.snapshots / "history.json", [entry for entry in entries if entry not in old])
+        for entry in old:
+            shutil.rmtree(store.snapshots / entry["snapshot"], ignore_errors=True)

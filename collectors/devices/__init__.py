@@ -1,1 +1,1 @@
-"""x"""
+"""Device adapters: all that differs between an NPU, a GPU and a CPU core. Only the worker imports them."""

@@ -1,12 +1,15 @@
 """A store's own rules for a stack: entries adopted from an existing database, then the user's overrides."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import AfterValidator, ConfigDict, PositiveInt
 
 from opledger.core.stack import is_safe_name
 from opledger.documents.strict_yaml import Document, Schema
+from opledger.storage.files import replacing
 from opledger.storage.rules.builtin import Overheads, Rules, merged
 
 ADOPTED, OVERRIDES, PLUGINS = "adopted.yaml", "overrides.yaml", "plugins.yaml"
@@ -63,3 +66,18 @@ def apply_user_rules(rules: Rules, directory: Path) -> None:
         rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
         if file.dispatch_overhead_us is not None:
             rules.dispatch_overhead_us = file.dispatch_overhead_us
+
+
+def save_served(directory: Path, served: Mapping[str, str]) -> None:
+    """Remembers which simulator operators plugins answer, so that publishing need not load the plugins."""
+    if served:
+        entries = Document.read(directory / PLUGINS).data["operator_mappings"] if (directory / PLUGINS).exists() else {}
+        save_rules(
+            directory / PLUGINS, {"operator_mappings": entries | {op: {"kernel_type": k} for op, k in served.items()}}
+        )
+
+
+def save_rules(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as scratch:
+        text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
+        scratch.write_text(f"# Written by opledger. Your own changes belong in {OVERRIDES}.\n{text}", encoding="utf-8")

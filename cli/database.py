@@ -1,0 +1,88 @@
+"""Commands on published databases: `publish`, `rollback`, `mapping` and `verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption
+from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
+from opledger.core.errors import InputError
+from opledger.core.finding import passed
+from opledger.core.stack import Stack
+from opledger.storage.store import Store
+
+
+def publish(store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
+    """Regenerate every stack's database from the ledger."""
+    from opledger.tasks import publish as publishing
+    from opledger.tasks.run import interrupted_runs
+
+    opened = Store.at(store)
+    for run in interrupted_runs(opened):
+        run.record_journaled()
+        run.close()
+    if not opened.measurements.exists():
+        raise InputError(f"{opened.root} holds no measurements; `opledger run` or `opledger import` adds some")
+    publication = publishing.publish(opened)
+    databases = {str(opened.database / str(stack)): rows for stack, rows in publication.rows.items()}
+    ok = publication.snapshot is not None
+    if as_json:
+        findings = [finding.to_json() for finding in publication.findings]
+        print_json({"ok": ok, "snapshot": publication.snapshot, "databases": databases, "findings": findings})
+    else:
+        print_findings(publication.findings, per_check=5)
+        for path, rows in databases.items():
+            out.print(f"{rows} rows in {path}")
+        out.print(f"snapshot: {publication.snapshot}" if ok else "nothing was published")
+    raise typer.Exit(0 if ok else 1)
+
+
+def rollback(
+    to: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="Default: the one before the current.")] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="List the snapshots instead.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Go back to an earlier snapshot."""
+    from opledger.storage import snapshots
+
+    opened = Store.at(store)
+    current = snapshots.current(opened) if list_only else snapshots.roll_back(opened, to)
+    if as_json:
+        print_json({"ok": True, "snapshot": current, "history": snapshots.history(opened)})
+    elif list_only:
+        rows = (
+            [e["snapshot"], e["published_at"], "current" * (e["snapshot"] == current)]
+            for e in snapshots.history(opened)
+        )
+        print_table(["snapshot", "published", ""], rows)
+    else:
+        out.print(f"snapshot {current} is current, until the next run or publish")
+
+
+def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
+    """Print a stack's op_mapping.yaml."""
+    from opledger.storage.mapping import FILE_NAME, render
+    from opledger.storage.mapping_checks import contract_findings
+    from opledger.tasks.publish import current_mapping
+
+    content = current_mapping(Store.at(store), Stack.parse(stack))
+    if as_json:
+        print_json(content)
+    else:
+        typer.echo(render(content), nl=False)
+    findings = list(contract_findings(content, FILE_NAME))
+    for finding in findings:
+        log.print(f"error: {finding.message}; this mapping will not be published", style="red")
+    raise typer.Exit(0 if passed(findings) else 1)
+
+
+def verify(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stack's directory, or one above several.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Find what would make the simulator misread a database, ours or not."""
+    from opledger.storage.verify import verify_tree
+
+    report_findings(verify_tree(directory), as_json)

@@ -1,0 +1,96 @@
+"""What the worker needs from a device."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from opledger.core.stack import DeviceKind
+from opledger.core.tensors import NZ, TensorSpec
+
+Step = Callable[[], Any]
+
+
+class Device:
+    kind: ClassVar[DeviceKind]
+    backend: ClassVar[str]
+    timing: ClassVar[str]
+
+    def __init__(self, index: int) -> None:
+        """Makes the device this process's own."""
+        self.index = index
+        self._eviction: torch.Tensor | None = None
+
+    @classmethod
+    def available(cls) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls) -> dict[str, Any]:
+        """`chip`, `driver`, `libraries`, `memory_bytes`, `cache_bytes`, and `devices`: a host-wide name for each."""
+        raise NotImplementedError
+
+    def join(self, indices: list[int]) -> None:
+        """Prepares for being one rank of a group, which has these devices on this host."""
+
+    def place(self, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        if spec.format == NZ:
+            raise NotImplementedError(f"{NZ} exists only on Ascend")
+        return self.move(tensor)
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def cache_bytes(self) -> int:
+        raise NotImplementedError
+
+    def evict_cache(self) -> None:
+        """Reads twice the last-level cache. Writing would leave dirty lines for the timed call to pay for."""
+        if self._eviction is None:
+            self._eviction = self.move(torch.ones(self.cache_bytes() // 2))
+        self._eviction.sum()
+
+    def time(self, call: Step, count: int, before: Step | None) -> list[float]:
+        """`count` samples in microseconds. `before` runs ahead of each call, untimed."""
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Gives back the memory of the last case."""
+
+
+class EventTimedDevice(Device):
+    """A device with a stream, timed by events on it."""
+
+    timing = "event"
+    module: Any
+
+    def hold_stream(self, count: int) -> None:
+        """Keeps the stream busy while the host queues `count` calls, so that samples hold no launch gaps."""
+
+    def time(self, call: Step, count: int, before: Step | None) -> list[float]:
+        samples = []
+        # In portions, because a full launch queue would block the host and let the stream catch up with it.
+        for done in range(0, count, 20):
+            events = [[self.module.Event(enable_timing=True) for _ in range(2)] for _ in range(min(20, count - done))]
+            self.hold_stream(len(events))
+            for start, end in events:
+                if before:
+                    before()
+                start.record()
+                call()
+                end.record()
+            self.synchronize()
+            samples += [start.elapsed_time(end) * 1000 for start, end in events]
+        return samples
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def release(self) -> None:
+        self.module.empty_cache()
+
+    def cache_bytes(self) -> int:
+        return int(self.module.get_device_properties(self.index).L2_cache_size)

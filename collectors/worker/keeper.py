@@ -1,0 +1,183 @@
+"""The supervisor's agent on a host. It holds the device locks, starts and ends processes, and relays their journals.
+
+Commands arrive on stdin and events leave on stdout, a JSON line each, so a pipe or an SSH connection is all it
+needs. When stdin closes, however the supervisor ended, it kills what it started and removes its directory. It never
+imports torch, so nothing that a kernel does can stop it from doing so.
+"""
+
+import base64
+import fcntl
+import io
+import json
+import math
+import os
+import queue
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from opledger.collectors.worker.journal import FILE_NAME
+from opledger.collectors.worker.locks import try_lock
+
+HEARTBEAT_S = 1.0
+_LOG_TAIL_BYTES = 16_384
+
+
+class _Process:
+    def __init__(self, directory: Path, argv: list[str], env: dict[str, str], locks: list[int]) -> None:
+        self.directory = directory
+        (directory / FILE_NAME).touch()
+        self.journal = (directory / FILE_NAME).open("rb")
+        self.partial = b""
+        with (directory / "log").open("wb") as log:
+            self.popen = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=directory, env=env,
+                pass_fds=locks, start_new_session=True, umask=0o027,
+            )  # fmt: skip
+
+    def events(self) -> list[dict[str, Any]]:
+        *lines, self.partial = (self.partial + self.journal.read()).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
+
+    def log(self) -> str:
+        with (self.directory / "log").open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace")
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def write(self, data: Any) -> int:
+        _emit(event="chunk", name=self._name, data=base64.b64encode(data).decode())
+        return len(data)
+
+
+class Keeper:
+    def __init__(self, bundle: Path) -> None:
+        self._bundle, self._home = bundle, bundle.parent
+        self._processes: dict[str, _Process] = {}
+        self._locks: list[int] = []
+        self._wanted: list[str] | None = None
+        self._patience_s = math.inf
+
+    def serve(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda *_: sys.exit(1))
+        commands: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        threading.Thread(target=_read_commands, args=[commands], daemon=True).start()
+        alive = (self._home / "alive").open("w")
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        try:
+            _emit(event="hello", home=str(self._home), hostname=os.uname().nodename)
+            heard = beaten = time.monotonic()
+            while time.monotonic() - heard < self._patience_s or not commands.empty():
+                with suppress(queue.Empty):
+                    if (command := commands.get(timeout=0.03)) is None:
+                        return
+                    getattr(self, f"_do_{command.pop('do')}")(**command)
+                    heard = time.monotonic()
+                self._take_locks()
+                self._relay()
+                if time.monotonic() - beaten > HEARTBEAT_S:
+                    _emit(event="heartbeat")
+                    beaten = time.monotonic()
+        finally:
+            for process in self._processes.values():
+                process.kill()
+                process.popen.wait()
+            shutil.rmtree(self._home, ignore_errors=True)
+
+    def _do_ping(self, patience_s: float) -> None:
+        """A broken network closes no pipe, so a remote keeper also gives up after this much silence."""
+        self._patience_s = patience_s
+
+    def _do_lock(self, names: list[str]) -> None:
+        self._wanted = sorted(names)
+        self._take_locks()
+        if self._wanted:
+            _emit(event="waiting", device=self._wanted[0])
+
+    def _take_locks(self) -> None:
+        while self._wanted and (descriptor := try_lock(self._wanted[0])) is not None:
+            self._locks.append(descriptor)
+            self._wanted.pop(0)
+        if self._wanted == []:
+            self._wanted = None
+            _emit(event="locked")
+
+    def _do_unlock(self) -> None:
+        while self._locks:
+            os.close(self._locks.pop())
+
+    def _do_start(self, name: str, argv: list[str], job: Any, env: dict[str, str], defaults: dict[str, str]) -> None:
+        """Runs `argv` followed, if there is a job, by the worker's command line."""
+        directory = self._home / name
+        (directory / "output").mkdir(parents=True, mode=0o750)
+        environment = defaults | dict(os.environ) | env
+        if job:
+            (directory / "job.json").write_text(json.dumps(job), encoding="utf-8")
+            worker = [sys.executable, str(self._bundle), str(directory)]
+            if argv:
+                # msprof refuses a program that is a symbolic link, as a virtual environment's python is.
+                script = directory / "worker.sh"
+                script.write_text(f"#!/bin/sh\nexec {shlex.join(worker)}\n", encoding="utf-8")
+                script.chmod(0o750)
+                worker = [str(script)]
+            argv = [*argv, *worker]
+        try:
+            self._processes[name] = _Process(directory, argv, environment, self._locks)
+        except OSError as error:
+            _emit(event="exit", name=name, code=127, log=f"cannot run {argv[0]}: {error.strerror}")
+
+    def _do_kill(self, name: str, pid: int | None) -> None:
+        """With `pid`, only that member of the process's group: a profiler around it can then finish its files."""
+        if process := self._processes.get(name):
+            with suppress(ProcessLookupError):
+                if pid is None:
+                    process.kill()
+                else:
+                    os.kill(pid, signal.SIGKILL)
+
+    def _do_send(self, name: str) -> None:
+        with tarfile.open(fileobj=_Chunks(name), mode="w|", bufsize=2**20) as archive:  # type: ignore[call-overload]
+            archive.add(self._home / name / "output", arcname=".")
+        _emit(event="sent", name=name)
+
+    def _relay(self) -> None:
+        for name, process in list(self._processes.items()):
+            code = process.popen.poll()
+            for event in process.events():
+                _emit(**event, name=name)
+            if code is not None:
+                process.kill()
+                process.journal.close()
+                del self._processes[name]
+                has_output = any((process.directory / "output").iterdir())
+                _emit(event="exit", name=name, code=code, log=process.log(), has_output=has_output)
+
+
+def _read_commands(commands: "queue.Queue[dict[str, Any] | None]") -> None:
+    # Not through sys.stdin: a thread that blocks in its buffer aborts the interpreter's shutdown.
+    with os.fdopen(os.dup(0), "rb") as stream:
+        for line in stream:
+            if line.endswith(b"\n"):
+                commands.put(json.loads(line))
+    commands.put(None)
+
+
+def _emit(**event: Any) -> None:
+    print(json.dumps(event), flush=True)

@@ -1,0 +1,26 @@
+"""Host-wide device locks. Workers inherit them, so a lock lasts until the last process that used the device is gone."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def try_lock(name: str) -> int | None:
+    """A descriptor that holds the lock, or None if another process has it."""
+    # Not under TMPDIR: two users with different settings must still meet.
+    directory = Path(os.environ.get("OPLEDGER_LOCK_DIR", "/tmp/opledger-locks"))
+    with suppress(FileExistsError):
+        directory.mkdir(parents=True)
+        directory.chmod(0o1777)
+    path = directory / f"{name}.lock"
+    with suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o444)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor

@@ -1,0 +1,38 @@
+"""The worker process: one job, in the directory that the keeper made for it."""
+
+import faulthandler
+import fcntl
+import importlib
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+
+from opledger.collectors.worker.journal import Journal
+
+
+def work(directory: Path) -> None:
+    faulthandler.enable()
+    threading.Thread(target=_die_with_keeper, args=[directory.parent / "alive"], daemon=True).start()
+    job = json.loads((directory / "job.json").read_bytes())
+    journal = Journal(directory)
+    journal.report("alive", pid=os.getpid())
+
+    # Importing torch takes seconds and can crash, so it comes after the lines above.
+    from opledger.collectors.worker.measuring import Measurer
+    from opledger.collectors.worker.probe import ADAPTERS, probe
+
+    if job["task"] == "probe":
+        journal.report("answer", answer=probe(job["kind"]))
+    elif job["task"] == "analyse":
+        importlib.import_module("torch_npu.profiler.profiler").analyse(job["capture"])
+    else:
+        Measurer(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
+
+
+def _die_with_keeper(alive: Path) -> None:
+    """The keeper holds this lock for as long as it lives, and cannot clean up after a SIGKILL."""
+    with alive.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,108 @@
+"""Measuring a job's cases on one rank."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from opledger.collectors.devices.base import Device, Step
+from opledger.collectors.operators import torch_npu
+from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.collectors.worker.collectives import checked_collective
+from opledger.collectors.worker.group import Distributed, Group
+from opledger.collectors.worker.journal import OUT_OF_MEMORY, Journal
+from opledger.collectors.worker.sampling import Sampler
+from opledger.collectors.worker.trial import WrongResult, checked_call
+from opledger.core.case import Case
+from opledger.core.collective import Collective, is_collective
+from opledger.core.stopping import StoppingRule
+
+
+class Measurer:
+    """Rank 0 speaks for the group. It reports a case's start before any rank begins that case."""
+
+    def __init__(self, job: dict[str, Any], device: Device, journal: Journal, output: Path) -> None:
+        self._job, self._device, self._journal, self._output = job, device, journal, output
+        self._catalogue = load_catalogue(job["plugins"])
+        self._group = Distributed(device, job["group"], journal.report) if job["group"] else Group()
+
+    def run(self) -> None:
+        with torch.no_grad(), self._profiler():
+            for serial, record in enumerate(self._job["cases"]):
+                self._report("start")
+                self._group.barrier()
+                start = perf_counter()
+                outcome = self._outcome(serial, Case.from_json(record))
+                self._report("result", **outcome, device_seconds=(perf_counter() - start) * self._group.size)
+                self._device.release()
+            self._group.barrier()
+            self._journal.report("done")
+
+    def _report(self, event: str, **facts: Any) -> None:
+        if self._group.rank == 0:
+            self._journal.report(event, **facts)
+
+    def _outcome(self, serial: int, case: Case) -> dict[str, Any]:
+        try:
+            return self._measure(serial, case)
+        except NotImplementedError as error:
+            return {"status": "skipped", "reason": _first_line(error)}
+        except (RuntimeError, MemoryError) as error:
+            # Other ranks may be waiting inside a collective, so a group can only start afresh.
+            if self._group.size > 1:
+                raise
+            reason = f"{type(error).__name__}: {_first_line(error)}"
+            # After a device fault this raises too, and the supervisor starts a clean process.
+            self._device.synchronize()
+            return {"status": "out_of_memory" if OUT_OF_MEMORY.search(reason) else "error", "reason": reason}
+
+    def _measure(self, serial: int, case: Case) -> dict[str, Any]:
+        call: Step | None = None
+        reset, fault = None, None
+        try:
+            if is_collective(case.kernel_type):
+                call, reset, check = checked_collective(Collective.from_case(case), self._device, self._group.rank)
+                for step in (reset, call, check):
+                    if step:
+                        step()
+            else:
+                operator = self._catalogue[case.kernel_type]
+                call = checked_call(operator, case, self._device.place, npu=self._device.kind == "npu")
+        except WrongResult as wrong:
+            fault = f"rank {self._group.rank}: {wrong}" if self._group.size > 1 else str(wrong)
+        faults = list(filter(None, self._group.exchange(fault)))
+        if faults or call is None:
+            return {"status": "wrong", "reason": faults[0]}
+        cold = self._job["cache"] == "cold" and not is_collective(case.kernel_type)
+        sampler = Sampler(self._device, self._group, call, reset, cold)
+        outcome = {"status": "ok", "cache": "cold" if cold else "hot"}
+        if self._job["profiler"]:
+            sampler.marked(serial, self._job["profiled_calls"])
+            return outcome | {"timing": "kernel"}
+        return outcome | {
+            "timing": self._device.timing,
+            "rank_samples_us": sampler.timed(StoppingRule(**self._job["rule"])),
+        }
+
+    def _profiler(self) -> AbstractContextManager[Any]:
+        """torch_npu's profiler, when it stands in for msprof. The two cannot be nested."""
+        if self._job["profiler"] != "torch_npu":
+            return nullcontext()
+        profiler = torch_npu.profiler
+        profile: AbstractContextManager[Any] = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            on_trace_ready=profiler.tensorboard_trace_handler(os.fspath(self._output)),
+            experimental_config=profiler._ExperimentalConfig(
+                profiler_level=profiler.ProfilerLevel.Level1,
+                aic_metrics=profiler.AiCMetrics.PipeUtilization,
+                data_simplification=False,
+            ),
+        )
+        return profile
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:500]

@@ -1,0 +1,74 @@
+"""Warming a call up and sampling it, in step with the job's other ranks."""
+
+import gc
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+
+from opledger.collectors.devices.base import Device, Step
+from opledger.collectors.worker.group import Group
+from opledger.collectors.worker.markers import marker_shape
+from opledger.core.stopping import StoppingRule
+
+_WARM_UP_CALLS = 20
+_WARM_UP_SECONDS = 0.005
+
+
+class Sampler:
+    def __init__(self, device: Device, group: Group, call: Step, reset: Step | None, cold: bool) -> None:
+        self._device, self._group, self._call = device, group, call
+        steps = [step for step in (reset, device.evict_cache if cold else None) if step]
+        # On a CPU there is no stream to keep ranks together, so an early rank would time its wait for the others.
+        if group.size > 1 and device.kind == "cpu":
+            steps.append(group.barrier)
+        self._before: Step | None = (lambda: [step() for step in steps]) if steps else None
+
+    def timed(self, rule: StoppingRule) -> list[list[float]]:
+        """Each rank's samples. The rule follows the slowest rank, which is the one reported."""
+        self._warm_up()
+        samples: list[list[float]] = [[] for _ in range(self._group.size)]
+        slowest, elapsed, start = samples[0], 0.0, perf_counter()
+        with _without_garbage_collection():
+            while count := rule.more(slowest, elapsed):
+                own = self._device.time(self._call, count, self._before)
+                batches = self._group.exchange((own, perf_counter() - start))
+                for rank_samples, (batch, _) in zip(samples, batches, strict=True):
+                    rank_samples.extend(batch)
+                slowest, elapsed = max(samples, key=statistics.median), max(seconds for _, seconds in batches)
+        return samples
+
+    def marked(self, serial: int, count: int) -> None:
+        """Runs `count` calls between markers, for a profiler to time. Warm-up and flushes fall outside them."""
+        opening, closing = (self._device.move(torch.ones(marker_shape(serial, edge))) for edge in (False, True))
+        self._warm_up()
+        for _ in range(count):
+            if self._before:
+                self._before()
+            opening.neg()
+            self._call()
+            closing.neg()
+        self._device.synchronize()
+
+    def _warm_up(self) -> None:
+        """Up to 20 calls, fewer when they are slow."""
+        # Connections and protocols take longer to settle than caches do.
+        allowed, start = _WARM_UP_SECONDS * (10 if self._group.size > 1 else 1), perf_counter()
+        for _ in range(_WARM_UP_CALLS):
+            if self._before:
+                self._before()
+            self._call()
+            self._device.synchronize()
+            if min(self._group.exchange(perf_counter() - start)) > allowed:
+                break
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

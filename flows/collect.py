@@ -1,0 +1,31 @@
+"""The flow that measures one stack of one cluster."""
+
+from contextlib import closing
+
+from prefect import flow
+
+from opledger.tasks import prefect_tasks as tasks
+from opledger.tasks.measure import method_for, shards
+from opledger.tasks.request import Request, Summary, conclude
+
+
+def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
+    """Call it inside a flow."""
+    site = tasks.survey_cluster(request.target)
+    method_for(site)
+    with closing(tasks.plan(request.store, site, request.selectors, resume)) as run:
+        for shard in shards(run, site):
+            # The second round is for cases that were noisy, or that another's failure took with it.
+            for _ in range(2):
+                if wanting := run.wanting(shard):
+                    for job in tasks.measure_shard(run, site, wanting, request.until):
+                        tasks.check_capture(run, job)
+            tasks.record(run, tasks.check_shard(run, shard))
+        publication = tasks.publish_store(request.store, request.target.keep) if publish else None
+        return conclude(run, publication, site.findings)
+
+
+@flow(name="opledger-run", persist_result=False, validate_parameters=False)
+def run(request: Request, resume: bool = False) -> Summary:
+    """`opledger run`: plan, measure, check, record and publish."""
+    return collect_stack(request, resume, publish=True)

@@ -1,0 +1,82 @@
+"""Prefect's settings, and its embedded server. Nothing here imports Prefect before the settings are in place."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from opledger.core.errors import OpledgerError
+
+# They have to be set on servers, workers and clients alike. deployments/prefect.env repeats them for services.
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+_DEFAULTS = {
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
+    # A first start creates the database, and has missed the default of 20 s on two cores.
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
+    # Prefect prints a traceback for every error, and opledger reports them itself.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+}
+# Reads to the end of stdin, which comes when opledger is gone. A byte means that it stopped the server itself.
+_WATCHDOG = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
+
+
+def configure_prefect() -> None:
+    os.environ.update(_DEFAULTS | dict(os.environ) | NO_TELEMETRY)
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """The server that Prefect's settings name, or else the embedded one, which ends with this process."""
+    configure_prefect()
+    from prefect.server.api.server import SubprocessASGIServer
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        _require_answer(settings.api.url)
+        yield
+        return
+    server = SubprocessASGIServer()
+    settings.home.mkdir(parents=True, exist_ok=True)
+    try:
+        # Two first starts would both migrate the database.
+        with (settings.home / "opledger-start.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            server.start()
+    except RuntimeError as error:
+        server.stop()
+        raise OpledgerError(f"Prefect's embedded server did not start: {error} Try an empty PREFECT_HOME.") from error
+    assert server.server_process
+    command = [sys.executable, "-c", _WATCHDOG, str(server.server_process.pid)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+        try:
+            yield
+        finally:
+            _flush_records()
+            server.stop()
+            watchdog.communicate(b".")
+
+
+def _require_answer(url: str) -> None:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck():
+            where = urlsplit(url).netloc.rpartition("@")[2]
+            raise OpledgerError(f"the Prefect server at {where} does not answer; start it, or unset PREFECT_API_URL")
+
+
+def _flush_records() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=5)
+    APILogWorker.drain_all(timeout=5)

@@ -1,0 +1,57 @@
+"""A run's directory: its manifest, plan, journal and findings."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opledger.core.finding import Finding
+from opledger.storage.files import locked, write_json
+from opledger.storage.store import Store
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    def owned(self) -> AbstractContextManager[None]:
+        """Raises BlockingIOError while the run's process lives."""
+        return locked(self.path / ".lock", wait=False)
+
+    def read(self, name: str) -> Any:
+        return json.loads((self.path / f"{name}.json").read_bytes())
+
+    def write(self, name: str, value: Any) -> None:
+        write_json(self.path / f"{name}.json", value)
+
+    def update_manifest(self, **changes: Any) -> None:
+        self.write("manifest", self.read("manifest") | changes)
+
+    def findings(self) -> list[Finding]:
+        return [Finding(**each) for each in self.read("findings")] if (self.path / "findings.json").exists() else []
+
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        self.write("findings", [finding.to_json() for finding in dict.fromkeys([*self.findings(), *findings])])
+
+    def append_to_journal(self, record: dict[str, Any]) -> None:
+        with (self.path / "journal.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def recover_journal(self) -> list[dict[str, Any]]:
+        """The whole lines. A last line that a kill or a full disk cut short is removed."""
+        with (self.path / "journal.jsonl").open("a+b") as file:
+            file.seek(0)
+            whole = file.read().rpartition(b"\n")[0]
+            file.truncate(len(whole) + bool(whole))
+        return [json.loads(line) for line in whole.splitlines()]
+
+
+def run_directories(store: Store) -> Iterator[RunDirectory]:
+    """Oldest first."""
+    return (RunDirectory(path.parent) for path in sorted(store.runs.glob("*/manifest.json")))

@@ -1,0 +1,205 @@
+"""The configuration file: clusters, their stacks, and how to measure. docs/configuration.md describes each key."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from opledger.core.errors import InputError
+from opledger.core.stack import Stack, is_safe_name
+from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(value: Any) -> float:
+    """Reads `90`, `90s`, `30m`, `1h30m` or `7d`."""
+    text = re.sub(r"(?<=[smhd])(ec|in|r|our|ay|econd|inute)s?|\s", "", str(value).lower())
+    text += "s" * bool(re.fullmatch(r"[\d.]+", text))
+    number = r"(\d+(?:\.\d+)?)([smhd])"
+    total = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(number, text))
+    if not re.fullmatch(f"({number})+", text) or total <= 0:
+        raise ValueError(f"{value!r} is not a length of time; write it like 90s, 30m or 2h")
+    return total
+
+
+def _stack_name(text: str) -> str:
+    try:
+        return str(Stack.parse(text))
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.:@-]*", text):
+        raise ValueError(f"{text!r} is not a host name; write it like node1 or user@node1")
+    return text
+
+
+def _as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+Duration = Annotated[float, BeforeValidator(seconds)]
+_Word = Annotated[str, BeforeValidator(_as_text)]
+_Fraction = Annotated[float, Field(gt=0)]
+
+
+class Measuring(Schema):
+    mode: Literal["event", "kernel"] | None = None
+    profiler: Literal["msprof", "torch_npu"] = "msprof"
+    profiled_calls: Annotated[int, Field(ge=3, le=1000)] = 20
+    cache: Literal["hot", "cold"] = "hot"
+    precision: _Fraction = 0.02
+    max_sampling_time: Duration = 1.0
+    max_spread: _Fraction = 0.25
+    max_uncertainty: _Fraction = 0.5
+    case_timeout: Duration = 300.0
+    startup_timeout: Duration = 300.0
+    export_timeout: Duration = 900.0
+    device_wait: Duration = 6 * 3600.0
+
+
+class PeakRates(Schema):
+    tera_ops: PositiveFloat
+    memory_gb_s: PositiveFloat
+    link_gb_s: PositiveFloat | None = None
+
+
+class Environment(Schema):
+    """One software stack on a cluster. What it leaves out, it takes from the cluster."""
+
+    stack: Annotated[str, AfterValidator(_stack_name)] | None = None
+    python: str | None = None
+    prefix: list[_Word] | None = None
+    env: dict[str, _Word] = {}
+
+
+class HostEntry(Schema):
+    name: Annotated[str, AfterValidator(_host_name)]
+    address: str | None = None
+
+
+class Cluster(Environment):
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    hosts: list[Annotated[HostEntry, BeforeValidator(lambda h: {"name": h} if isinstance(h, str) else h)]] = []
+    ssh: Annotated[list[_Word], Field(min_length=1)] = ["ssh"]
+    grid: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
+    peak: PeakRates | None = None
+    tolerate_health: OneOrMore[str] = []
+    stacks: list[Environment] = []
+    suites: OneOrMore[str] | None = None
+    traces: OneOrMore[str] | None = None
+    measure: Measuring = Measuring()
+
+
+class Keep(Schema):
+    snapshots: Annotated[int, Field(ge=2)] = 30
+    captures: Duration = 14 * 86400.0
+
+
+class Config(Schema):
+    clusters: Annotated[dict[str, Cluster], Field(min_length=1)] = {"local": Cluster()}
+    suites: OneOrMore[str] = []
+    traces: OneOrMore[str] = []
+    measure: Measuring = Measuring()
+    keep: Keep = Keep()
+
+
+@dataclass(frozen=True)
+class Target:
+    """One stack of one cluster, with everything that it inherits filled in."""
+
+    name: str
+    cluster: Cluster
+    keep: Keep
+    document: Document | None = None
+
+    def error(self, key: Key, message: str) -> InputError:
+        return self.document.error(("clusters", self.name, *key), message) if self.document else InputError(message)
+
+    def check_grid(self, devices_per_host: int) -> None:
+        grid, hosts = self.cluster.grid, len(self.cluster.hosts) or 1
+        if grid and math.prod(grid) != hosts * devices_per_host:
+            listed = f"{hosts} host{'s' * (hosts > 1)} of {devices_per_host}"
+            raise self.error(["grid"], f"{grid} has {math.prod(grid)} devices, but {self.name} lists {listed}")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    config: Config
+    targets: list[Target]
+
+    @classmethod
+    def load(cls, path: Path | None) -> "Configuration":
+        document = Document.read(path) if path else None
+        config = document.validate(Config) if document else Config()
+        targets = [
+            _target(config, name, environment, document)
+            for name, cluster in config.clusters.items()
+            for environment in cluster.stacks or [Environment()]
+        ]
+        return cls(config, targets)
+
+    def select(self, cluster: str | None, stack: str | None) -> list[Target]:
+        """A target that names no stack fits any, and is held to it once its hosts have answered."""
+        if cluster and cluster not in self.config.clusters:
+            raise InputError(f"there is no cluster {cluster}; {suggest(cluster, self.config.clusters)}")
+        targets = [target for target in self.targets if cluster in (None, target.name)]
+        if not stack:
+            return targets
+        stack = str(Stack.parse(stack))
+        named = [target for target in targets if target.cluster.stack == stack]
+        unnamed = [target for target in targets if target.cluster.stack is None]
+        if not named and not unnamed:
+            raise InputError(
+                f"no cluster has the stack {stack}; {suggest(stack, (str(t.cluster.stack) for t in targets))}"
+            )
+        return named or [replace(each, cluster=each.cluster.model_copy(update={"stack": stack})) for each in unnamed]
+
+    def select_one(self, cluster: str | None, stack: str | None) -> Target:
+        first, *others = targets = self.select(cluster, stack)
+        if others:
+            choices = (
+                f"--cluster {t.name}" + (f" --stack {t.cluster.stack}" if t.cluster.stack else "") for t in targets
+            )
+            raise InputError(f"the configuration has {len(targets)} stacks; choose one: {', '.join(choices)}")
+        return first
+
+
+def _target(config: Config, name: str, environment: Environment, document: Document | None) -> Target:
+    cluster = config.clusters[name]
+    base = document.path.absolute().parent if document else Path.cwd()
+    own = cluster.suites is not None or cluster.traces is not None
+    suites, traces = (cluster.suites or [], cluster.traces or []) if own else (config.suites, config.traces)
+    python = environment.python or cluster.python
+    filled = environment.model_dump(exclude_none=True) | {
+        "python": str(base / Path(python).expanduser()) if python and "/" in python and not cluster.hosts else python,
+        "env": cluster.env | environment.env,
+        "suites": [str(base / suite) if is_suite_path(suite) else suite for suite in suites],
+        "traces": [str(base / trace) for trace in traces],
+        "measure": config.measure.model_copy(update=cluster.measure.model_dump(exclude_unset=True)),
+    }
+    target = Target(name, cluster.model_copy(update=filled), config.keep, document)
+    if not is_safe_name(name):
+        raise target.error([], "a cluster's name may hold only letters, digits and _ . + -")
+    named = [each.stack for each in cluster.stacks]
+    if len(named) > 1 and (None in named or len(set(named)) < len(named)):
+        raise target.error(["stacks"], "give each a `stack` of its own")
+    for key, values in (("hosts", [host.name for host in cluster.hosts]), ("devices", cluster.devices or [])):
+        if len(set(values)) < len(values):
+            raise target.error([key], "lists an entry twice; remove one")
+    if cluster.grid and 1 in itertools.dropwhile(lambda size: size == 1, cluster.grid):
+        raise target.error(["grid"], "only its outermost axes may be 1; remove the inner one")
+    if cluster.devices:
+        target.check_grid(len(cluster.devices))
+    return target
+
+
+def is_suite_path(name: str) -> bool:
+    return "/" in name or "." in name

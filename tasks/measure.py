@@ -1,0 +1,129 @@
+"""Measuring a shard of a run's cases on the cluster's devices."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opledger.collectors.attempt import Attempt
+from opledger.collectors.hosts import Session, Slot
+from opledger.collectors.npu_health import card_findings
+from opledger.collectors.profiling import ProfiledJob, attributed, capture_findings, gather
+from opledger.collectors.supervisor import Lane, Method, Supervisor
+from opledger.core.collective import is_collective
+from opledger.core.errors import OpledgerError
+from opledger.core.finding import Finding
+from opledger.core.stopping import StoppingRule
+from opledger.tasks.plan import Planned
+from opledger.tasks.run import Run
+from opledger.tasks.survey import Site
+
+log = logging.getLogger(__name__)
+
+# For each device. A start costs seconds, and a capture should stay under five minutes and within the markers' range.
+_SHARD_CASES, _PROFILED_SHARD_CASES = 1000, 200
+
+
+class UnfitDevices(OpledgerError):
+    """A card is busy or unhealthy, so nothing measured on the cluster could be trusted."""
+
+
+def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
+    measure, kind = site.target.cluster.measure, site.reach.stack.kind
+    profiled = (measure.mode or ("kernel" if kind == "npu" else "event")) == "kernel"
+    if profiled and kind != "npu":
+        raise site.target.error(
+            ["measure", "mode"], f"`kernel` needs an Ascend profiler, and this is {kind}; use `event`"
+        )
+    if profiled and measure.profiler == "msprof" and not site.facts["msprof"]:
+        raise UnfitDevices(
+            f"{site.target.name}: msprof is not on PATH; source the toolkit's set_env.sh, or see `opledger doctor`"
+        )
+    return Method(
+        kind=kind,
+        cache=measure.cache,
+        rule=StoppingRule(precision=measure.precision, max_seconds=measure.max_sampling_time),
+        profiler=measure.profiler if profiled else None,
+        profiled_calls=measure.profiled_calls,
+        plugins=tuple(plugins),
+        startup_timeout_s=measure.startup_timeout,
+        case_timeout_s=measure.case_timeout,
+        export_timeout_s=measure.export_timeout,
+    )
+
+
+def shards(run: Run, site: Site) -> list[list[Planned]]:
+    """Cases that can share their workers, in the plan's order. Those that no trace calls for come after the rest."""
+    size = _PROFILED_SHARD_CASES if method_for(site).profiler else _SHARD_CASES
+    alike: dict[object, list[Planned]] = defaultdict(list)
+    for planned in run.planned:
+        alike[planned.ranks, is_collective(planned.case.kernel_type), bool(planned.share)].append(planned)
+    sizes = {key: size * (1 if cases[0].ranks else len(site.operator_slots())) for key, cases in alike.items()}
+    return [
+        cases[start : start + sizes[key]] for key, cases in alike.items() for start in range(0, len(cases), sizes[key])
+    ]
+
+
+def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.inf) -> list[ProfiledJob]:
+    """Adds an attempt at each case to the run, except where the time is in the capture of a job that is returned."""
+    method = method_for(site, run.manifest["plugins"])
+    if cases[0].ranks:
+        lanes = [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
+    else:
+        slots = site.operator_slots()[: len(cases)]
+        lanes = [
+            Lane([slot], [planned.case for planned in cases[turn :: len(slots)]]) for turn, slot in enumerate(slots)
+        ]
+    hosts = {slot.host for lane in lanes for slot in lane.slots}
+    started, jobs = time.monotonic(), list[ProfiledJob]()
+    label = f"{len(run.attempts):06d}-{time.time_ns()}"
+    run.show_progress()
+    if cause := next((site.lost[host] for host in hosts if host in site.lost), None):
+        for planned in cases:
+            run.add(Attempt(planned.case.id, "crashed", cause))
+    elif started < until:
+        with Session(list(hosts), method.plugins) as session:
+            # Every device of the cluster on these hosts, so that a neighbour's work cannot disturb a timing either.
+            run.directory.add_findings(
+                occupy(session, site, [slot for slot in site.slots.values() if slot.host in hosts], until)
+            )
+            supervisor = Supervisor(session, method, run.directory.path / "logs" / label, run.add)
+            supervisor.run(lanes, until)
+            session.unlock()
+            for launch in supervisor.launches:
+                if any(attempt.timing == "kernel" for attempt in launch.attempts):
+                    jobs.append(
+                        gather(
+                            session, launch, method, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}"
+                        )
+                    )
+            site.lost |= {host: session.lost(host) for host in hosts if session.lost(host)}
+    run.worker_seconds += time.monotonic() - started
+    if time.monotonic() > until:
+        captured = {attempt.case_id for job in jobs for attempt in job.attempts}
+        for case_id in (planned.case.id for planned in cases):
+            if case_id not in run.attempts and case_id not in captured:
+                run.add(Attempt(case_id, "deferred", "the budget ran out before its turn"))
+    return jobs
+
+
+def occupy(session: Session, site: Site, slots: Sequence[Slot], until: float = math.inf) -> list[Finding]:
+    """Locks the devices and makes sure that they are fit to measure on. Returns the warnings."""
+    cluster = site.target.cluster
+    session.lock(slots, min(cluster.measure.device_wait, max(1, until - time.monotonic())), log.info)
+    findings = list(card_findings(session, slots, cluster.tolerate_health)) if site.reach.stack.kind == "npu" else []
+    if errors := [f"{finding.place}: {finding.message}" for finding in findings if finding.severity == "error"]:
+        raise UnfitDevices("\n".join(errors))
+    return findings
+
+
+def check_capture(run: Run, job: ProfiledJob) -> None:
+    """A capture's errors are warnings of the run: the cases that they touch are tried again, and fail by themselves."""
+    findings = capture_findings(job)
+    run.directory.add_findings(
+        replace(each, severity="warning") if each.severity == "error" else each for each in findings
+    )
+    for attempt in attributed(job, findings):
+        run.add(attempt)

@@ -1,0 +1,35 @@
+"""The steps as Prefect tasks. They are called directly: a submitted task's clean-up does not run on cancellation."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import quote
+
+from opledger.tasks import begin, measure, publish, survey
+from opledger.tasks.run import Run
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def step(name: str, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    # Results live in the store. Prefect loses task records under load, and a cached timing would be a stale one.
+    task: Any = Task(function, name=name, cache_policy=NO_CACHE, persist_result=False)
+
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        # Unquoted, Prefect would search every case of a shard for futures.
+        result: _Result = task(*map(quote, args), **{key: quote(value) for key, value in kwargs.items()})
+        return result
+
+    return call
+
+
+survey_cluster = step("survey", survey.survey)
+plan = step("plan", begin.begin)
+measure_shard = step("measure", measure.measure)
+check_capture = step("check-capture", measure.check_capture)
+check_shard = step("check", Run.check)
+record = step("record", Run.record)
+publish_store = step("publish", publish.publish)

@@ -1,0 +1,89 @@
+"""What a user or a schedule asks of one stack, and the answer."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding, passed
+from opledger.storage.publish import Publication
+from opledger.storage.store import Store
+from opledger.tasks.config import Configuration, seconds
+from opledger.tasks.plan import Selectors
+from opledger.tasks.run import Run
+
+
+class Request:
+    """Building one reads and validates every file that it names."""
+
+    def __init__(
+        self,
+        store: str,
+        config: str | Path | None = None,
+        cluster: str | None = None,
+        stack: str | None = None,
+        suites: Sequence[str] | None = None,
+        traces: Sequence[str] | None = None,
+        operators: Sequence[str] | None = None,
+        budget: str | None = None,
+    ) -> None:
+        try:
+            self.until = time.monotonic() + seconds(budget) if budget else math.inf
+        except ValueError as error:
+            raise InputError(f"--budget: {error}") from None
+        self.store = Store.at(store)
+        self.target = Configuration.load(Path(config) if config else None).select_one(cluster, stack)
+        self.selectors = Selectors(self.target, suites or (), traces or (), operators or ())
+
+
+@dataclass(frozen=True)
+class Summary:
+    run_id: str
+    cluster: str
+    stack: str
+    database: str | None
+    snapshot: str | None
+    cases: dict[str, int]
+    already_measured: int
+    kernels: dict[str, dict[str, int]]
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return passed(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok} | vars(self) | {"findings": [finding.to_json() for finding in self.findings]}
+
+
+def conclude(run: Run, publication: Publication | None, findings: Sequence[Finding]) -> Summary:
+    """`findings` are those that the run does not have yet."""
+    counts, already = run.counts(), run.manifest["already_measured"]
+    findings = list(findings)
+    if publication:
+        findings += (
+            each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
+        )
+    if not counts["ok"] and not already:
+        findings.append(Finding("accounting", "error", "no case gave a time to publish", str(run.stack)))
+    run.directory.add_findings(findings)
+    run.end("finished")
+    kernels: dict[str, Counter[str]] = defaultdict(Counter)
+    for planned in run.planned:
+        kernels[planned.case.kernel_type][run.recorded[planned.case.id]] += 1
+    published = publication is not None and run.stack in publication.rows
+    return Summary(
+        run_id=run.id,
+        cluster=run.manifest["cluster"],
+        stack=str(run.stack),
+        database=str(run.store.database / str(run.stack)) if published else None,
+        snapshot=publication.snapshot if publication else None,
+        cases=counts,
+        already_measured=already,
+        kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
+        findings=run.directory.findings(),
+    )

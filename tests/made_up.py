@@ -1,0 +1,41 @@
+"""Ledgers of made-up times, for tests of what comes after measuring."""
+
+import csv
+import itertools
+from dataclasses import replace
+
+from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.core.case import Case
+from opledger.core.measurement import Measurement, Provenance, new_run_id
+from opledger.core.stack import Stack
+from opledger.core.statistics import Statistics
+from opledger.core.tensors import parse_specs
+from opledger.storage import ledger
+
+CPU = Stack.parse("CPU_test/pytorch/torch2.13.0")
+A3 = Stack.parse("ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5")
+A3_CALIBRATED = replace(A3, version="vllm0.18.0_torch2.9.0_cann8.5")
+
+_CATALOGUE = load_catalogue()
+_CLOCK = itertools.count(1_790_000_000 * 10**9, 10**6)
+
+
+def case(kernel, inputs, **attrs):
+    return _CATALOGUE[kernel].complete(Case.of(kernel, parse_specs(inputs), (), attrs))
+
+
+def timed(case, microseconds, **fields):
+    samples = (microseconds,) * 3
+    defaults = {"status": "ok", "measured_at_ns": next(_CLOCK), "statistics": Statistics.of(samples)}
+    return Measurement(case, samples_us=samples, **defaults | fields)
+
+
+def record(store, stack, *measurements, grid=(2,)):
+    run_id = new_run_id()
+    ledger.append(store, stack, run_id, ledger.to_table(stack, run_id, measurements, Provenance(grid=grid)))
+    return run_id
+
+
+def rows(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
