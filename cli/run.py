@@ -29,6 +29,9 @@ def run(
     cluster: ClusterOption = None,
     stack: AnyStackOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Measure only what is missing.")] = False,
+    incremental: Annotated[
+        bool, typer.Option("--incremental", help="Measure what is missing, stale, suspect or changed, and a canary.")
+    ] = False,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 30m.")] = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
@@ -37,7 +40,7 @@ def run(
     from opledger.flows.server import prefect_api
     from opledger.tasks.request import Request
 
-    request = Request(store, config, cluster, stack, suite, trace, operator, budget)
+    request = Request(store, config, cluster, stack, suite, trace, operator, budget, incremental)
     request.store.runs.mkdir(parents=True, exist_ok=True)
     try:
         with showing_progress(), prefect_api():

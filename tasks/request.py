@@ -30,7 +30,9 @@ class Request:
         traces: Sequence[str] | None = None,
         operators: Sequence[str] | None = None,
         budget: str | None = None,
+        incremental: bool = False,
     ) -> None:
+        self.incremental = incremental
         try:
             self.until = time.monotonic() + seconds(budget) if budget else math.inf
         except ValueError as error:
