@@ -1,4 +1,4 @@
-"""A capture's kernels grouped by type, shapes, dtypes and formats, in about 30 bytes of memory a row."""
+"""A capture's kernels grouped by type, shapes, dtypes and formats, in about 40 bytes of memory a row."""
 
 import re
 from collections import Counter
