@@ -1,6 +1,15 @@
 """The operator catalogue, and what a declaration of your own needs. See docs/operators.md."""
 
-from opledger.collectors.operators.declaration import Call, Operator, Reference, expect, require, slots
+from opledger.collectors.operators.declaration import (
+    Call,
+    Operator,
+    Reference,
+    expect,
+    integer_attributes,
+    requested,
+    require,
+    slots,
+)
 from opledger.collectors.operators.inputs import Maker, torch_dtype
 from opledger.collectors.operators.lazy import Tensor, lazy_import, torch, torch_npu
 from opledger.collectors.operators.reference import Expected, Picker, exact
@@ -19,7 +28,9 @@ __all__ = [
     "TensorSpec",
     "exact",
     "expect",
+    "integer_attributes",
     "lazy_import",
+    "requested",
     "require",
     "slots",
     "torch",

@@ -32,6 +32,8 @@ class Operator:
     serves: ClassVar[tuple[str, ...]] = ()
     # Raise it when a change makes earlier timings incomparable.
     version: ClassVar[int] = 1
+    # Whether some inputs may have no elements, as those of an expert without tokens do.
+    takes_empty_inputs: ClassVar[bool] = False
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         """Validates the inputs with `require` and returns the outputs. `case.outputs` holds any that were asked for."""
@@ -72,6 +74,10 @@ class Operator:
         """The device memory that measuring takes, with room for the call's temporaries."""
         return 2 * sum(spec.nbytes for spec in case.inputs) + 4 * sum(spec.nbytes for spec in case.outputs)
 
+    def ranks(self, case: Case) -> int:
+        """How many processes launch the kernel together, as torch.distributed's default group."""
+        return 1
+
     @property
     def ascend_only(self) -> bool:
         return type(self).portable is Operator.portable
@@ -81,10 +87,15 @@ class Operator:
         try:
             for spec in case.inputs:
                 require(spec.absent or spec.dtype in DTYPES, f"cannot build {spec.dtype} tensors")
-                require(all(size > 0 for size in spec.shape), f"{spec} has no elements")
+                least = 0 if self.takes_empty_inputs else 1
+                require(all(size >= least for size in spec.shape), f"{spec} has no elements")
             whole = Case.of(case.kernel_type, case.inputs, case.outputs, self.attributes(case))
             whole = replace(whole, inputs=tuple(self.layout(whole)))
-            return replace(whole, outputs=tuple(self.outputs(whole)))
+            outputs = tuple(self.outputs(whole))
+            # A row that describes another use of the kernel must not be given this one's time.
+            for asked, output in zip(case.outputs[:1], outputs, strict=False):
+                require(asked.absent or asked.numel == output.numel, f"gives {output}, not {asked}")
+            return replace(whole, outputs=outputs)
         except InvalidCase as error:
             raise InvalidCase(f"{case}: {error}") from None
 
@@ -102,6 +113,24 @@ def slots(case: Case, *names: str, optional: int = 0) -> tuple[TensorSpec, ...]:
     wanted = "; ".join([*names[:needed], *(f"optional {name}" for name in names[needed:])])
     require(fits and all(spec.absent for spec in given[len(names) :]), f"takes the inputs {wanted}")
     return given[: len(names)]
+
+
+def requested(case: Case, why: str) -> TensorSpec:
+    """The first output that the case asks for, where the inputs do not settle it."""
+    require(case.outputs and not case.outputs[0].absent, f"needs its output, which gives {why}")
+    require(case.outputs[0].dtype in DTYPES, f"cannot build {case.outputs[0].dtype} tensors")
+    return case.outputs[0]
+
+
+def integer_attributes(case: Case, **defaults: int | None) -> dict[str, int]:
+    """The named attributes, which must be whole numbers and the only ones. One whose default is None is needed."""
+    unknown = sorted(set(case.attrs) - set(defaults))
+    require(not unknown, f"has no attribute {', '.join(unknown)}; it takes {', '.join(defaults)}")
+    attrs: dict[str, Any] = {**defaults, **case.attrs}
+    for name, value in attrs.items():
+        require(value is not None, f"needs the attribute {name}")
+        require(type(value) is int, f"{name} must be a whole number, not {value!r}")
+    return attrs
 
 
 def expect(spec: TensorSpec, name: str, shape: Sequence[int | None] | None, *dtypes: str) -> None:

@@ -49,5 +49,5 @@ class Maker:
         return self._place(torch.as_tensor(values).to(torch_dtype(spec.dtype)).reshape(spec.logical_shape), spec)
 
     def _filled(self, spec: TensorSpec, draw: Callable[[int], Tensor]) -> Tensor:
-        fresh = draw(min(spec.numel, _FRESH_VALUES)).to(torch_dtype(spec.dtype))
+        fresh = draw(min(spec.numel or 1, _FRESH_VALUES)).to(torch_dtype(spec.dtype))
         return self.values(spec, fresh.repeat(math.ceil(spec.numel / len(fresh)))[: spec.numel])

@@ -2,7 +2,7 @@
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
-from opledger.core.tensors import parse_specs
+from opledger.core.tensors import TensorSpec, parse_specs
 
 CATALOGUE = load_catalogue()
 
@@ -13,6 +13,15 @@ def case(kernel, inputs, outputs=None, **attrs):
 
 FIA = "FusedInferAttentionScore"
 CACHE = "bf16[3,16,2,32]; bf16[3,16,2,32]"
+FUSED_EXPERTS = "DispatchFFNCombine"
+RING = "RINGMLAPrefillBF16Kernel"
+LATENT_TABLES = "bf16[5,1,1,64]; bf16[5,1,1,64]"
+LATENT_CACHES = "bf16[2,16,1,64]; bf16[2,16,1,512]"
+
+
+def ring_inputs(queries, keys):
+    return f"bf16[{queries},2,128]; bf16[{queries},2,64]; bf16[{keys},2,128]; bf16[{keys},2,64]; bf16[{keys},2,128]"
+
 
 VALID = [
     case("MatMulV2", "bf16[33,64]; bf16[48,64]"),
@@ -53,6 +62,69 @@ VALID = [
         batch_size=2,
         kv_cache_mode="contiguous",
     ),
+    case("MatMulV2", "bf16[48]; bf16[33,64]; bf16[48,64]"),
+    case("MatMulV3", "bf16[33,64]; bf16[48,64]; fp32[48]"),
+    case("MatMulCommon", "bf16[33,64]; bf16[48,64]; -; uint8[1024]"),
+    case("TransposeBatchMatMul", "bf16[3,5,256]; bf16[3,256,128]", "bf16[5,3,128]"),
+    case("QuantBatchMatmulV3", "int8[3,64]; int8[32,64]; fp32[32]", "fp16[3,32]"),
+    case("LayerNormV3", "fp32[5,128]; fp32[128]; fp32[128]"),
+    case("Sub", "fp32[2,128]; fp32[2,1]"),
+    case("Div", "fp32[2,8]; fp32[2,1]"),
+    case("RealDiv", "bf16[20,8]"),
+    case("Exp", "fp32[2,128]"),
+    case("Sigmoid", "bf16[2,128]"),
+    case("Swish", "bf16[70,128]"),
+    case("Cast", "bf16[4,8]", "fp32[4,8]"),
+    case("Cast", "int64[40]", "int32[40]"),
+    case("MaskedFill", "bf16[6,40]; bool[6,40]; bf16[]"),
+    case("Index", "bf16[1000,32]; int64[1]; int64[2]; int64[40]"),
+    case("GatherV3", "bf16[100,4,8]; int32[7]"),
+    case("ScatterNdUpdate", "bf16[100,128]; int32[9,1]; bf16[9,128]"),
+    case("ReshapeAndCacheNdKernel", "bf16[4,512]; bf16[4,64]; bf16[2,16,1,512]; bf16[2,16,1,64]; int64[4]"),
+    case("InterleaveRope", "bf16[2,4,5,64]"),
+    case("split_qkv_rmsnorm_rope_kernel", "bf16[70,512]; bf16[100,64]; int64[70]", kv_hidden_size=128),
+    case("split_qkv_rmsnorm_rope_kernel", "bf16[3,768]; bf16[3,128]", "bf16[3,512]; bf16[3,128]"),
+    case("TensorMove", "bf16[40,3,8]"),
+    case("Slice", "bf16[40,24]; int64[2]; int64[2]", "bf16[30,8]"),
+    case("PadV3", "fp32[4,256]; int64[4]; fp32[]", "fp32[8,256]"),
+    case("Transpose", "bf16[5,3,8]"),
+    case("Transpose", "bf16[5,3,8]; int64[3]", "bf16[8,5,3]"),
+    case("ConcatD", "bf16[4,16]; bf16[4,3]; bf16[4,8]", "bf16[4,27]"),
+    Case.of("ConcatD", [TensorSpec((rows, 16), "bf16") for rows in (2, 0, 5)]),
+    case("ReduceSum", "bf16[2,8,64]", "bf16[2,64]"),
+    case("ReduceSum", "fp32[9,8]; int64[1]"),
+    case("ReduceMax", "fp32[9,128]", axis=-1),
+    case("SoftmaxV2", "fp16[3,50000]"),
+    case("ArgMaxV2", "bf16[9,5000]; int64[]"),
+    case("Sort", "bf16[9,300]"),
+    case("TopKV2", "fp32[2,128]", "fp32[2,8]"),
+    case("AscendQuantV2", "bf16[70,64]"),
+    case("AscendQuantV2", "fp16[4,3,64]; fp16[64]; fp16[64]"),
+    case("DynamicQuant", "bf16[70,64]"),
+    case("RmsNormDynamicQuant", "bf16[70,64]; bf16[64]"),
+    case("RmsNormQuant", "bf16[70,512]; bf16[512]"),
+    case("AddRmsNormQuant", "bf16[70,512]; bf16[70,512]; bf16[512]"),
+    case("AddRmsNormQuant", "fp16[7,64]; fp16[7,64]; fp16[64]; fp32[64]; -; int32[64]; -"),
+    case("AddRmsNormDynamicQuant", "bf16[70,512]; bf16[70,512]; bf16[512]"),
+    case("GroupedMatmul", "bf16[10,32]; bf16[4,32,48]"),
+    case("GroupedMatmul", "int8[10,64]; int8[4,64,32]:nz; -; bf16[4,32]; -; -; -; int64[4]; fp32[10]"),
+    Case.of("GroupedMatmul", [TensorSpec((rows, 32), "bf16") for rows in (2, 0, 5, 32, 32, 32)], (), {"experts": 3}),
+    case("GroupedMatmulSwigluQuant", "int8[10,64]; int8[4,64,64]:nz; fp32[4,64]; fp32[10]; int64[4]"),
+    case("MoeGatingTopK", "fp32[9,256]", k=8),
+    case("MoeGatingTopK", "bf16[3,64]; bf16[64]", "bf16[3,4]; int32[3,4]; fp32[3,64]"),
+    case("MoeTokenPermute", "bf16[20,32]; int64[20,8]"),
+    case("MoeTokenUnpermute", "bf16[16,32]; int32[16]"),
+    case("MoeTokenUnpermute", "bf16[160,32]; int32[160]; bf16[20,8]"),
+    case(FUSED_EXPERTS, "bf16[5,256]; int8[2,256,128]; int8[2,64,256]; int32[5,4]", ep_size=2),
+    case(FUSED_EXPERTS, "bf16[5,64]; bf16[2,64,32]:nz; bf16[2,16,64]:nz; int32[5,2]", ep_size=4),
+    case("KvRmsNormRopeCache", f"bf16[5,1,1,576]; bf16[512]; {LATENT_TABLES}; int64[5]; {LATENT_CACHES}"),
+    case("mla_preprocess_0_mix_aic", "bf16[5,256]", local_num_heads=2, q_lora_rank=64),
+    case(RING, ring_inputs(12, 12), batch_size=2),
+    case(RING, f"{ring_inputs(6, 20)}; bf16[6,2,128]; fp32[2,6]", batch_size=2),
+    case("LightningIndexer", "bf16[3,4,128]; bf16[12,16,1,128]", avg_seq_len=60, topk=16),
+    case("LightningIndexer", "bf16[40,4,128]; bf16[3,16,1,128]", avg_seq_len=40, batch_size=1, topk=16),
+    case("SparseFlashAttention", "bf16[3,4,512]; bf16[12,16,1,512]", avg_seq_len=60, topk=16),
+    case("SparseFlashAttention", "bf16[40,4,512]; bf16[3,16,1,512]", avg_seq_len=40, batch_size=1, topk=16),
 ]
 
 INVALID = [
@@ -73,4 +145,43 @@ INVALID = [
     (case(FIA, "bf16[4,4,64]; bf16[11,16,128]; bf16[11,16,128]", avg_seq_len=33), "first axis of 12"),
     (case(FIA, "bf16[4,3,64]; bf16[13,16,128]; bf16[13,16,128]", avg_seq_len=33), "multiple of the key's"),
     (case(FIA, "bf16[4,4,64]; bf16[13,16,128]; bf16[13,16,128]"), "avg_seq_len"),
+    (case("MatMulV2", "bf16[4,64]; bf16[48,64]", "bf16[4,50]"), "gives bf16[4,48], not bf16[4,50]"),
+    (case("MatMulV2", "bf16[4,64]; bf16[48,64]; bf16[64]"), "the bias must have shape [48]"),
+    (case("TransposeBatchMatMul", "bf16[3,5,100]; bf16[3,100,128]"), "multiples of 128"),
+    (case("LayerNormV3", "fp32[5,128]; fp32[128]; fp32[64]"), "beta"),
+    (case("Div", "int32[4]"), "a must be"),
+    (case("Exp", "int64[4]"), "x must be"),
+    (case("Cast", "bf16[4,8]"), "needs its output"),
+    (case("Cast", "bf16[4,8]", "bf16[4,8]"), "nothing would run"),
+    (case("MaskedFill", "bf16[1,40]; bool[6,40]"), "must broadcast to x"),
+    (case("ScatterNdUpdate", "bf16[8,128]; int32[9,1]; bf16[9,128]"), "only 8 rows"),
+    (case("InterleaveRope", "bf16[2,4,5,128]"), "[*,*,*,64]"),
+    (case("split_qkv_rmsnorm_rope_kernel", "bf16[7,512]; bf16[9,64]"), "needs the attribute kv_hidden_size"),
+    (case("split_qkv_rmsnorm_rope_kernel", "bf16[7,512]; bf16[9,64]", kv_hidden_size=192), "multiple of kv_hidden"),
+    (case("Slice", "bf16[4,8]", "bf16[5,8]"), "none longer"),
+    (case("PadV3", "bf16[4,8]", "bf16[3,8]"), "none shorter"),
+    (case("Transpose", "bf16[4,6]", "bf16[3,8]"), "another order"),
+    (case("ConcatD", "bf16[4,8]; bf16[4,9]"), "input 1 must have shape [*,8]"),
+    (case("ReduceSum", "bf16[4,8]", axis=2), "has no axis 2"),
+    (case("ReduceSum", "bf16[4,8]", axis="last"), "whole number"),
+    (case("TopKV2", "bf16[4,8]", k=9), "k must be from 1 to 8"),
+    (case("AscendQuantV2", "bf16[4,64]; bf16[32]"), "1 or 64 elements"),
+    (case("DynamicQuant", "fp32[4,64]"), "bf16 or fp16"),
+    (case("RmsNormQuant", "bf16[4,64]; bf16[32]"), "gamma"),
+    (case("AddRmsNormDynamicQuant", "bf16[4,64]; bf16[5,64]; bf16[64]"), "residual"),
+    (case("GroupedMatmul", "bf16[10,32]; bf16[4,48,32]"), "[*,32,*]"),
+    (case("GroupedMatmul", "bf16[10,32]; bf16[4,32,48]; fp32[4,48]"), "slot 2"),
+    (case("GroupedMatmul", "bf16[1,32]; bf16[1,32]; bf16[32,8]; bf16[32,9]", experts=2), "alike"),
+    (case("GroupedMatmulSwigluQuant", "bf16[10,32]; bf16[4,32,48]"), "must be int8"),
+    (case("MoeGatingTopK", "fp32[9,256]"), "needs the attribute k"),
+    (case("MoeTokenPermute", "bf16[20,32]; int64[19,8]"), "expert ids"),
+    (case("MoeTokenUnpermute", "bf16[16,32]; int32[16]; bf16[3,8]"), "needs 16 probabilities"),
+    (case(FUSED_EXPERTS, "bf16[5,64]; int8[2,64,32]; int8[2,16,64]; int32[5,4]"), "ep_size"),
+    (case(FUSED_EXPERTS, "bf16[5,64]; int8[2,64,32]; int8[2,32,64]; int32[5,4]", ep_size=2), "[2,16,64]"),
+    (case(FUSED_EXPERTS, "bf16[5,64]; int8[2,64,32]; int8[2,16,64]; int32[5,8]", ep_size=2), "8 of 4 experts"),
+    (case("KvRmsNormRopeCache", f"bf16[5,1,1,576]; bf16[512]; {LATENT_TABLES}; int32[5]; {LATENT_CACHES}"), "int64"),
+    (case("mla_preprocess_0_mix_aic", "bf16[2000,256]", local_num_heads=2, q_lora_rank=64), "1024 tokens"),
+    (case(RING, ring_inputs(6, 20)), "the key must have shape [6,2,128]"),
+    (case("LightningIndexer", "bf16[3,4,128]; bf16[11,16,1,128]", avg_seq_len=60), "12 blocks"),
+    (case("SparseFlashAttention", "bf16[3,4,512]; bf16[12,16,1,512]", avg_seq_len=60, topk=4096), "topk"),
 ]

@@ -1,10 +1,14 @@
+import contextlib
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
-from operator_samples import CATALOGUE, INVALID, VALID
+from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, VALID
 
 from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
+from opledger.collectors.operators.builtin.quantise import to_int8_by_token
 from opledger.collectors.operators.reference import mismatch
 from opledger.collectors.worker.trial import checked_call
 from opledger.core.case import Case
@@ -64,6 +68,64 @@ def test_inputs_are_seeded_and_indices_span_the_whole_table():
     first, second = (operator.inputs(case, Maker(7, on_host)) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert first[1].max() > 900
+
+
+@pytest.mark.parametrize("kernel", sorted(CATALOGUE))
+def test_any_other_operators_case_is_completed_or_refused_but_never_crashes(kernel):
+    completed = 0
+    for sample in VALID:
+        for inputs in (sample.inputs, sample.inputs[:-1], sample.inputs[::-1]):
+            for attrs in (sample.attrs, {}):
+                with contextlib.suppress(InvalidCase):
+                    CATALOGUE[kernel].complete(Case.of(kernel, inputs, sample.outputs, attrs))
+                    completed += 1
+    assert completed
+
+
+def test_declarations_load_without_torch():
+    script = "import sys; from opledger.collectors.operators.catalogue import *; load_catalogue(); print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+def test_a_profiled_attention_row_keeps_its_requests_and_drops_its_provenance():
+    operator = CATALOGUE[FIA]
+    whole = operator.complete(next(case for case in VALID if case.attrs.get("kv_cache_mode") == "contiguous"))
+    profiled = {"actual_seq_lengths_kv_values": [12, 24], "source_profile": "run 7", "attn_state": "PrefillNoCache"}
+    assert operator.complete(Case.of(FIA, whole.inputs, whole.outputs, profiled)) == whole
+
+
+@pytest.mark.parametrize("kernel", ["AddRmsNormBias", "_triton_rope", "SparseFlashAttention"])
+def test_without_vllm_ascend_its_kernels_are_skipped_and_nothing_stands_in(kernel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm_ascend", None)
+    operator = CATALOGUE[kernel]
+    case = operator.complete(next(case for case in VALID if case.kernel_type == kernel))
+    with pytest.raises(NotImplementedError, match="comes with vllm-ascend"):
+        checked_call(operator, case, on_host, npu=True)
+
+
+def test_the_fused_expert_layer_spreads_tokens_evenly_and_its_reference_allows_int8_rounding(monkeypatch):
+    operator = CATALOGUE[FUSED_EXPERTS]
+    case = operator.complete(next(case for case in VALID if case.kernel_type == FUSED_EXPERTS))
+    assert operator.ranks(case) == 2
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    x, first, second, experts, *bits, probabilities = tensors = operator.inputs(case, Maker(3, on_host))
+    assert experts.flatten().bincount().tolist() == [5] * 4
+
+    def product(rows, weights, bits, local):
+        quantised, scale = to_int8_by_token(rows)
+        scales = bits.int().view(torch.float32).view(2, -1)[local]
+        return torch.einsum("tk,tkn->tn", quantised.float(), weights[local].float()) * scale[:, None] * scales
+
+    def layer(choices):
+        output = 0
+        for local, probability in zip(choices.T % 2, probabilities.T, strict=True):
+            gate, up = product(x, first, bits[0], local).chunk(2, -1)
+            output += probability[:, None] * product(gate * gate.sigmoid() * up, second, bits[1], local)
+        return output.bfloat16()
+
+    expected = operator.reference(case, tensors, Picker(3))
+    assert mismatch(layer(experts), expected) is None
+    assert "differs" in mismatch(layer(torch.zeros_like(experts)), expected)
 
 
 def test_a_nan_outside_the_sampled_elements_is_still_wrong():

@@ -23,45 +23,13 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.lengths import block_table, length_attributes, request_lengths, settled
 from opledger.core.tensors import HOLE
 
 SLOT_COUNT = 31
 MASK, QUERY_LENGTHS, KV_LENGTHS, BLOCK_TABLE, QUERY_ROPE, KEY_ROPE = 4, 5, 6, 14, 24, 25
 # With sparse_mode 3 the kernel takes this fixed causal mask, whatever the lengths.
 _MASK_SPEC = TensorSpec((2048, 2048), "int8")
-
-
-def request_lengths(attrs: Mapping[str, Any], tokens: int) -> tuple[list[int], list[int]]:
-    """Each request's query and KV length: from the two lists, or evenly from `batch_size` and `avg_seq_len`."""
-    kv = _integers(attrs, "actual_seq_lengths_kv_values")
-    ends = _integers(attrs, "actual_seq_lengths_values")
-    batch = len(kv) or len(ends) or (_integers(attrs, "batch_size") or [tokens])[0]
-    require(0 < batch <= tokens, f"{tokens} query tokens cannot be {batch} requests")
-    kv = kv or _integers(attrs, "avg_seq_len") * batch
-    require(kv, "needs the attribute avg_seq_len, or actual_seq_lengths_kv_values")
-    ends = ends or [tokens * (request + 1) // batch for request in range(batch)]
-    query = [end - start for start, end in itertools.pairwise([0, *ends])]
-    require(len(query) == len(kv) and ends[-1] == tokens, f"actual_seq_lengths_values must run up to {tokens}")
-    require(
-        all(0 < new <= total for new, total in zip(query, kv, strict=True)), "a request has fewer keys than queries"
-    )
-    return query, kv
-
-
-def _integers(attrs: Mapping[str, Any], name: str) -> list[int]:
-    value = attrs.get(name, [])
-    values = value if isinstance(value, list) else [value]
-    require(all(isinstance(item, int) for item in values), f"{name} must be whole numbers")
-    return values
-
-
-def block_table(spec: TensorSpec, valid_blocks: Sequence[int], blocks: int, make: Maker) -> Tensor:
-    """Gives each request blocks of its own, scattered over the cache as a server's are."""
-    table = torch.zeros(spec.shape, dtype=torch.int64)
-    shuffled = torch.randperm(blocks, generator=make.generator)[: sum(valid_blocks)]
-    for request, own in enumerate(shuffled.split(list(valid_blocks))):
-        table[request, : len(own)] = own
-    return make.values(spec, table)
 
 
 @dataclass(frozen=True)
@@ -113,30 +81,29 @@ class FusedInferAttentionScore(Operator):
         no_table = len(case.inputs) > BLOCK_TABLE and case.inputs[BLOCK_TABLE].absent
         paged = latent or (case.attrs.get("kv_cache_mode", "paged") == "paged" and not no_table)
         given = {name: value for name, value in case.attrs.items() if not latent or name != "actual_seq_lengths_values"}
-        query_lengths, kv_lengths = request_lengths(given, query.shape[0])
+        table = case.inputs[BLOCK_TABLE].shape if len(case.inputs) > BLOCK_TABLE else ()
+        query_lengths, kv_lengths = request_lengths(given, query.shape[0], table[0] if table else query.shape[0])
+        if not paged and sum(kv_lengths) > key.shape[0] == kv_lengths[-1]:
+            # A profile of a call without a block table holds running totals.
+            given["actual_seq_lengths_kv_values"] = [end - start for start, end in itertools.pairwise([0, *kv_lengths])]
+            query_lengths, kv_lengths = request_lengths(given, query.shape[0], len(kv_lengths))
         block_size = key.shape[2 if latent else 1] if paged else 0
-        attrs = {
-            "actual_seq_lengths_values": list(itertools.accumulate(query_lengths)),
-            "actual_seq_lengths_kv_values": kv_lengths,
-            "avg_seq_len": sum(kv_lengths) // len(kv_lengths),
-            "batch_size": len(kv_lengths),
-            "block_table_valid_blocks": [math.ceil(length / block_size) for length in kv_lengths] if paged else [],
+        attrs = length_attributes(query_lengths, kv_lengths, block_size) | {
             "num_heads": query.shape[1],
             "num_key_value_heads": key.shape[2] // query.shape[2] if paged and not latent else key.shape[1],
             "sparse_mode": 0 if latent else 3,
             "input_layout": "BNSD_NBSD" if latent else "TND",
-            "block_size": block_size,
             "kv_cache_mode": "paged" if paged else "contiguous",
-            "metadata_completeness": "complete",
         }
-        require(set(case.attrs) <= set(attrs), f"has no attribute {', '.join(set(case.attrs) - set(attrs))}")
-        for name in ("num_heads", "num_key_value_heads", "sparse_mode", "input_layout"):
-            require(case.attrs.get(name, attrs[name]) == attrs[name], f"these shapes need {name} {attrs[name]}")
-        return attrs
+        return settled(case, attrs, "num_heads", "num_key_value_heads", "sparse_mode", "input_layout")
 
     def layout(self, case: Case) -> Sequence[TensorSpec]:
         attrs, given = case.attrs, case.inputs
         require(len(given) in (3, 5) or len(given) > BLOCK_TABLE, "takes 3 inputs, 5 with RoPE, or the profiler's 31")
+        if len(given) > BLOCK_TABLE:
+            used = (0, 1, 2, MASK, QUERY_LENGTHS, KV_LENGTHS, BLOCK_TABLE, QUERY_ROPE, KEY_ROPE)
+            others = [str(slot) for slot, spec in enumerate(given) if spec.shape and slot not in used]
+            require(not others, f"cannot build slot {', '.join(others)}: bias and quantisation are not covered")
         layout = [*given[:3], *[HOLE] * (SLOT_COUNT - 3)]
         ropes = given[3:] if len(given) == 5 else given[QUERY_ROPE : KEY_ROPE + 1]
         layout[QUERY_ROPE : QUERY_ROPE + len(ropes)] = ropes
@@ -261,9 +228,10 @@ class FusedInferAttentionScore(Operator):
         return int(2 * pairs * case.attrs["num_heads"] * (_key_width(case) + case.inputs[0].shape[-1]))
 
     def bytes_moved(self, case: Case) -> int:
-        per_token = case.attrs["num_key_value_heads"] * _key_width(case) * 2
-        caches = 1 if len(case.inputs[0].shape) == 4 else 2
-        return int(2 * case.inputs[0].nbytes + sum(case.attrs["actual_seq_lengths_kv_values"]) * per_token * caches)
+        query = case.inputs[0]
+        width = _key_width(case) + (0 if len(query.shape) == 4 else query.shape[-1])
+        per_token = 2 * case.attrs["num_key_value_heads"] * width
+        return int(2 * query.nbytes + sum(case.attrs["actual_seq_lengths_kv_values"]) * per_token)
 
 
 def _key_width(case: Case) -> int:

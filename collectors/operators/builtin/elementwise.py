@@ -1,7 +1,8 @@
 """Arithmetic on each element."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opledger.collectors.operators import (
@@ -16,14 +17,22 @@ from opledger.collectors.operators import (
     TensorSpec,
     exact,
     expect,
+    requested,
     require,
     slots,
     torch,
+    torch_dtype,
     torch_npu,
 )
 from opledger.core.tensors import FLOATS
 
 _SCALAR = 1.5
+
+
+def broadcast(a: TensorSpec, b: TensorSpec) -> tuple[int, ...]:
+    pairs = list(itertools.zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1))
+    require(pairs and all(1 in pair or pair[0] == pair[1] for pair in pairs), "the shapes do not broadcast")
+    return tuple(max(pair) for pair in reversed(pairs))
 
 
 class Binary(Operator):
@@ -39,9 +48,7 @@ class Binary(Operator):
         a, b = slots(case, "a", "b", optional=1)
         require(a.dtype in self.dtypes, f"a must be {' or '.join(self.dtypes)}, not {a.dtype}")
         require(b.absent or b.dtype == a.dtype, f"b must be {a.dtype} as a is, not {b.dtype}")
-        pairs = list(itertools.zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1))
-        require(pairs and all(1 in pair or pair[0] == pair[1] for pair in pairs), "the shapes do not broadcast")
-        return [TensorSpec(tuple(max(pair) for pair in reversed(pairs)), a.dtype)]
+        return [TensorSpec(broadcast(a, b), a.dtype)]
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         a, b = slots(case, "a", "b", optional=1)
@@ -75,6 +82,138 @@ class Mul(Binary):
 
     def formula(self, a: Tensor, b: Tensor) -> Tensor:
         return a * b
+
+
+class Sub(Binary):
+    kernel_type = "Sub"
+    ascend = Reference("torch.sub", ("aclnnSub",))
+    function = "sub"
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return a - b
+
+
+class Div(Binary):
+    kernel_type = "Div"
+    ascend = Reference("torch.div", ("aclnnDiv",))
+    function = "div"
+    dtypes = FLOATS
+
+    def inputs(self, case: Case, make: Maker) -> list[Any]:
+        a, b = slots(case, "a", "b", optional=1)
+        return [make.like(a), _SCALAR if b.absent else make.uniform(b, 0.5, 2)]
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return a / b
+
+
+class RealDiv(Div):
+    """The same call, under the name that some CANN releases report."""
+
+    kernel_type = "RealDiv"
+
+
+class Unary(Operator):
+    dtypes: tuple[str, ...] = FLOATS
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        raise NotImplementedError
+
+    def formula(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        (x,) = slots(case, "x")
+        expect(x, "x", None, *self.dtypes)
+        return [x]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        function, x = self.function(), tensors[0]
+        return lambda: function(x)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        return [Expected(self.formula(pick.rows(tensors[0])), pick.rows)]
+
+
+class Exp(Unary):
+    kernel_type = "Exp"
+    ascend = Reference("torch.exp", ("aclnnExp",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.exp
+
+    def formula(self, x: Tensor) -> Tensor:
+        return torch.pow(math.e, x)
+
+
+class Sigmoid(Unary):
+    kernel_type = "Sigmoid"
+    ascend = Reference("torch.sigmoid", ("aclnnSigmoid",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.sigmoid
+
+    def formula(self, x: Tensor) -> Tensor:
+        return (1 + (-x).exp()).reciprocal()
+
+
+class Swish(Unary):
+    kernel_type = "Swish"
+    ascend = Reference("torch.nn.functional.silu", ("aclnnSilu",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.nn.functional.silu
+
+    def formula(self, x: Tensor) -> Tensor:
+        return x / (1 + (-x).exp())
+
+
+class Cast(Operator):
+    kernel_type = "Cast"
+    ascend = Reference("torch.Tensor.to", ("aclnnCast",))
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        (x,) = slots(case, "x")
+        expect(x, "x", None)
+        dtype = requested(case, "the dtype to convert to").dtype
+        require(dtype != x.dtype, f"x is {dtype} already, so nothing would run")
+        return [TensorSpec(x.shape, dtype)]
+
+    def inputs(self, case: Case, make: Maker) -> list[Any]:
+        # Whole numbers that every dtype holds exactly, so that no rounding mode matters.
+        return [make.integers(case.inputs[0], 0, 2 if "bool" in (case.inputs[0].dtype, case.outputs[0].dtype) else 128)]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        x, dtype = tensors[0], torch_dtype(case.outputs[0].dtype)
+        return lambda: x.to(dtype)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        return [Expected(pick.rows(tensors[0]), pick.rows, rtol=0)]
+
+
+class MaskedFill(Operator):
+    kernel_type = "MaskedFill"
+    ascend = Reference("torch.Tensor.masked_fill_", ("aclnnInplaceMaskedFillScalar",))
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        x, mask, value = slots(case, "x", "mask", "value", optional=1)
+        expect(x, "x", None)
+        expect(mask, "the mask", None, "bool")
+        require(broadcast(x, mask) == x.shape, "the mask must broadcast to x")
+        require(value.numel <= 1, "the value must be a scalar")
+        return [x]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        x, mask = tensors[:2]
+        return lambda: x.masked_fill_(mask, 0)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        x, mask = tensors[:2]
+        return [Expected(pick.rows(x) * (1 - pick.rows(mask.expand(x.shape))), pick.rows, rtol=0)]
+
+    def bytes_moved(self, case: Case) -> int:
+        # In place, an element that is not masked need not be touched.
+        return case.inputs[1].nbytes
 
 
 def gated(rows: Tensor) -> Tensor:

@@ -57,22 +57,31 @@ class GatherV2(Operator):
         return case.outputs[0].nbytes
 
 
+class GatherV3(GatherV2):
+    kernel_type = "GatherV3"
+    ascend = Reference("torch.index_select", ("aclnnIndexSelect",))
+
+    def operands(self, case: Case) -> tuple[TensorSpec, TensorSpec]:
+        source, index, _ = slots(case, "source", "index", "axis", optional=1)
+        expect(source, "the source", None)
+        expect(index, "the index", (None,))
+        return source, index
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        source, index = tensors
+        return lambda: torch.index_select(source, 0, index)
+
+
 class Index(GatherV2):
-    """`source[index]`. The profiler lists two small metadata tensors between the two."""
+    """`source[index]`. The profiler lists two small metadata tensors between the two; the simulator does not."""
 
     kernel_type = "Index"
     ascend = Reference("torch.Tensor.__getitem__", ("aclnnIndex",))
 
-    def layout(self, case: Case) -> Sequence[TensorSpec]:
-        if len(case.inputs) != 2:
-            return case.inputs
-        source, index = case.inputs
-        return [source, TensorSpec((1,), "int64"), TensorSpec((len(source.shape) or 1,), "int64"), index]
-
     def operands(self, case: Case) -> tuple[TensorSpec, TensorSpec]:
-        require(len(case.inputs) == 4, "takes the inputs source; index")
+        require(len(case.inputs) in (2, 4), "takes the inputs source; index")
         expect(case.inputs[0], "the source", None)
-        return case.inputs[0], case.inputs[3]
+        return case.inputs[0], case.inputs[-1]
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         source, index = tensors
@@ -89,6 +98,43 @@ def scattered(target: Tensor, positions: Tensor, updates: Tensor, pick: Picker) 
     return Expected(torch.stack(rows), lambda output: output.reshape(-1, width)[checked], rtol=0)
 
 
+def cached(values: Tensor, positions: Tensor, rtol: float | None = None) -> Expected:
+    """A cache that holds the computed rows `values` at the token slots `positions`."""
+    slots_written = positions.flatten().tolist()
+    return Expected(values, lambda cache: cache.reshape(-1, cache.shape[-1])[slots_written], rtol)
+
+
+class ScatterNdUpdate(Operator):
+    kernel_type = "ScatterNdUpdate"
+    ascend = Reference("torch_npu.npu_scatter_nd_update_", ("aclnnScatterNdUpdate",))
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        data, indices, updates = slots(case, "data", "indices", "updates")
+        expect(data, "the data", (None, None), *FLOATS, "int8")
+        expect(indices, "the indices", (None, 1), *INDEX_DTYPES)
+        expect(updates, "the updates", (indices.numel, data.shape[1]), data.dtype)
+        require(indices.numel <= data.shape[0], f"the data has only {data.shape[0]} rows")
+        return [data]
+
+    def inputs(self, case: Case, make: Maker) -> list[Any]:
+        data, indices, updates = case.inputs[:3]
+        return [make.like(data), make.distinct(indices, data.shape[0]), make.like(updates)]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        data, indices, updates = tensors[0], tensors[1].flatten().long(), tensors[2]
+        return lambda: data.index_copy_(0, indices, updates)
+
+    def npu(self, case: Case, tensors: list[Any]) -> Call:
+        # In place, as vllm-ascend calls it. The other form copies all the data first.
+        return lambda: torch_npu.npu_scatter_nd_update_(*tensors)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        return [scattered(tensors[0], tensors[1], tensors[2], pick)]
+
+    def bytes_moved(self, case: Case) -> int:
+        return 2 * case.inputs[2].nbytes
+
+
 class ReshapeAndCacheNdKernel(Operator):
     kernel_type = "ReshapeAndCacheNdKernel"
     ascend = Reference("torch_npu._npu_reshape_and_cache")
@@ -100,7 +146,7 @@ class ReshapeAndCacheNdKernel(Operator):
         expect(positions, "the slots", (None,), *INDEX_DTYPES)
         blocks, block_size, heads, _ = key_cache.shape
         for name, spec, cache in (("key", key, key_cache), ("value", value, value_cache)):
-            expect(spec, f"the {name}", (positions.numel, None, None), cache.dtype)
+            expect(spec, f"the {name}", (positions.numel, None, *spec.shape[2:3]), cache.dtype)
             width = heads * cache.shape[3]
             require(spec.numel == positions.numel * width, f"each token's {name} must have {width} elements")
         require(positions.numel <= blocks * block_size, f"the cache has only {blocks * block_size} slots")

@@ -24,17 +24,33 @@ from opledger.collectors.operators import (
 )
 from opledger.core.tensors import FLOATS, NZ
 
+# The standard deviation of uniform int8 values.
+INT8_DEVIATION = 73
 
-def product_width(case: Case) -> int:
+
+def product_width(x: TensorSpec, weight: TensorSpec) -> int:
     """N, whether the weight is stored as (..., N, K) or (..., K, N)."""
-    depth = case.inputs[0].logical_shape[-1]
-    *_, rows, columns = case.inputs[1].logical_shape
+    depth = x.logical_shape[-1]
+    *_, rows, columns = weight.logical_shape
     require(depth in (rows, columns), f"the weight has no axis of {depth}, the last axis of the first input")
     return rows if columns == depth else columns
 
 
-def product_flops(case: Case) -> int:
-    return 2 * case.inputs[0].numel * case.outputs[0].shape[-1]
+def int8_product(x: Tensor, weight: Tensor) -> Tensor:
+    """(M, K) x (K, N) in int32."""
+    if not x.is_cuda:
+        return torch._int_mm(x, weight)
+    if any(size % 8 for size in weight.shape):
+        raise NotImplementedError("torch's int8 product on CUDA needs K and N to be multiples of 8")
+    rows = len(x)  # It also needs more than 16 rows.
+    return torch._int_mm(x if rows > 16 else torch.nn.functional.pad(x, (0, 0, 0, 17 - rows)), weight)[:rows]
+
+
+def float_output(case: Case) -> str:
+    """The dtype of a dequantised output: the one asked for, or bf16."""
+    dtype = case.outputs[0].dtype if case.outputs else "bf16"
+    require(dtype in ("bf16", "fp16"), f"the output must be bf16 or fp16, not {dtype}")
+    return dtype
 
 
 def sampled_product(x: Tensor, weight: Tensor, pick: Picker) -> Expected:
@@ -51,41 +67,104 @@ def sampled_product(x: Tensor, weight: Tensor, pick: Picker) -> Expected:
 
 
 class MatMulV2(Operator):
+    """x; weight. A bias comes last in a profiler's row, and first where the simulator asks for addmm."""
+
     kernel_type = "MatMulV2"
     ascend = Reference("torch.mm", ("aclnnMm", "aclnnMatmulWeightNz"))
-    ranks: tuple[int, ...] = (2,)
+    axes: tuple[int, ...] = (2,)
+
+    def operands(self, case: Case) -> tuple[TensorSpec, ...]:
+        given = slots(case, "x", "weight", "bias", optional=1)
+        return (*given[1:], given[0]) if len(given[0].shape) == 1 and not given[2].absent else given
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
-        x, weight = slots(case, "x", "weight")
+        x, weight, bias = self.operands(case)
         expect(x, "x", None, *FLOATS)
-        require(len(x.logical_shape) in self.ranks, f"x must have {' or '.join(map(str, self.ranks))} axes")
+        require(len(x.logical_shape) in self.axes, f"x must have {' or '.join(map(str, self.axes))} axes")
         expect(weight, "the weight", (*x.logical_shape[:-2], None, None), x.dtype)
-        return [TensorSpec((*x.logical_shape[:-1], product_width(case)), x.dtype)]
+        width = product_width(x, weight)
+        if not bias.absent:
+            require(len(x.logical_shape) == 2, "a batched product takes no bias")
+            expect(bias, "the bias", (width,), x.dtype, "fp32")
+        return [TensorSpec((*x.logical_shape[:-1], width), x.dtype)]
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
-        x, weight = case.inputs[:2]
-        return [make.normal(x), make.normal(weight, std=x.logical_shape[-1] ** -0.5)]
+        x, weight, bias = self.operands(case)
+        return [
+            make.normal(x),
+            make.normal(weight, std=x.logical_shape[-1] ** -0.5),
+            None if bias.absent else make.normal(TensorSpec(bias.shape, x.dtype)),
+        ]
 
-    def right_operand(self, case: Case, weight: Tensor) -> Tensor:
-        """The weight seen as (..., K, N). A square one is taken as a linear layer's (N, K)."""
-        return weight.mT if weight.shape[-1] == case.inputs[0].logical_shape[-1] else weight
+    def right_operand(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The weight seen as (..., K, N). A square one is a linear layer's (N, K), unless it is batched."""
+        depth = x.shape[-1]
+        return weight.mT if weight.shape[-1] == depth and (x.ndim == 2 or weight.shape[-2] != depth) else weight
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
-        x, weight = tensors[0], self.right_operand(case, tensors[1])
+        x, weight, bias = tensors[0], self.right_operand(*tensors[:2]), tensors[2]
+        if bias is not None:
+            return lambda: torch.addmm(bias, x, weight)
         product = torch.mm if x.ndim == 2 else torch.bmm
         return lambda: product(x, weight)
 
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
-        return [sampled_product(tensors[0], self.right_operand(case, tensors[1]), pick)]
+        product, bias = sampled_product(tensors[0], self.right_operand(*tensors[:2]), pick), tensors[2]
+        return [product if bias is None else Expected(product.values + exact(pick.along(bias, 0, 16)), product.where)]
 
     def flops(self, case: Case) -> int:
-        return product_flops(case)
+        return 2 * self.operands(case)[0].numel * case.outputs[0].shape[-1]
+
+
+class MatMulV3(MatMulV2):
+    """The same call: CANN chooses among MatMulV2, MatMulV3 and MatMulCommon by shape."""
+
+    kernel_type = "MatMulV3"
+
+
+class MatMulCommon(MatMulV2):
+    kernel_type = "MatMulCommon"
+
+    def operands(self, case: Case) -> tuple[TensorSpec, ...]:
+        # The profiler may list workspaces after the two matrices.
+        extras = len(case.inputs) > 3
+        return super().operands(Case.of(case.kernel_type, case.inputs[:2]) if extras else case)
 
 
 class BatchMatMulV2(MatMulV2):
     kernel_type = "BatchMatMulV2"
     ascend = Reference("torch.bmm", ("aclnnBatchMatMul",))
-    ranks = (3, 2)
+    axes = (3, 2)
+
+
+class TransposeBatchMatMul(MatMulV2):
+    """(B, M, K) x (B, K, N), written out as (M, B, N)."""
+
+    kernel_type = "TransposeBatchMatMul"
+    ascend = Reference("torch_npu.npu_transpose_batchmatmul", ("aclnnTransposeBatchMatMul",))
+    axes = (3,)
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        batch, rows, width = super().outputs(case)[0].shape
+        x, weight, _ = self.operands(case)
+        require(NZ not in (x.format, weight.format), "takes no FRACTAL_NZ input")
+        expect(weight, "the weight", (batch, x.shape[2], width))
+        require(x.shape[2] % 128 == width % 128 == 0, "K and N must be multiples of 128")
+        return [TensorSpec((rows, batch, width), x.dtype)]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        x, weight, _ = tensors
+        return lambda: torch.bmm(x, weight).transpose(0, 1).contiguous()
+
+    def npu(self, case: Case, tensors: list[Any]) -> Call:
+        x, weight, _ = tensors
+        return lambda: torch_npu.npu_transpose_batchmatmul(
+            x, weight, perm_x1=[0, 1, 2], perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
+        )
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        product = sampled_product(tensors[0], tensors[1], pick)
+        return [Expected(product.values, lambda output: product.where(output.transpose(0, 1)))]
 
 
 class QuantBatchMatmulV3(Operator):
@@ -99,18 +178,18 @@ class QuantBatchMatmulV3(Operator):
         x, weight, scale, *extras = case.inputs
         expect(x, "x", (None, None), "int8")
         expect(weight, "the weight", (None, None), "int8")
-        rows, width = x.shape[0], product_width(case)
+        rows, width = x.shape[0], product_width(x, weight)
         expect(scale, "the scale", (width,), "fp32", "bf16")
         kinds = [extra.dtype for extra in extras if not extra.absent]
         require(sorted(kinds) in ([], ["fp32"], ["int32"], ["fp32", "int32"]), "takes one bias and one token scale")
         for extra in extras:
             if not extra.absent:
                 expect(extra, *(("the bias", (width,)) if extra.dtype == "int32" else ("the token scale", (rows,))))
-        return [TensorSpec((rows, width), "bf16")]
+        return [TensorSpec((rows, width), float_output(case))]
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, weight, scale, *extras = case.inputs
-        unit = 1 / (73 * 73 * math.sqrt(x.shape[1]))  # 73 is the deviation of uniform int8 values.
+        unit = 1 / (INT8_DEVIATION**2 * math.sqrt(x.shape[1]))
         bias = next((make.integers(spec, -(2**14), 2**14) for spec in extras if spec.dtype == "int32"), None)
         token_scale = next((make.uniform(spec, 0.5, 2) for spec in extras if spec.dtype == "fp32"), None)
         stored = make.like(weight)
@@ -126,23 +205,20 @@ class QuantBatchMatmulV3(Operator):
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, weight, scale, bias, token_scale = tensors
-        rows, dtype = len(x), torch_dtype(case.outputs[0].dtype)
-        if x.is_cuda:
-            if any(size % 8 for size in weight.shape):
-                raise NotImplementedError("torch's int8 product on CUDA needs K and N to be multiples of 8")
-            x = torch.nn.functional.pad(x, (0, 0, 0, max(0, 17 - rows)))  # It also needs more than 16 rows.
+        dtype = torch_dtype(case.outputs[0].dtype)
 
         def call() -> Tensor:
-            total = torch._int_mm(x, weight)[:rows]
-            scaled = (total if bias is None else total + bias) * scale.float()
+            total = int8_product(x, weight)
+            scaled: Tensor = (total if bias is None else total + bias) * scale.float()
             return (scaled if token_scale is None else scaled * token_scale[:, None]).to(dtype)
 
         return call
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         x, weight, scale, bias, token_scale = tensors
+        dtype = torch_dtype(case.outputs[0].dtype)
         return lambda: torch_npu.npu_quant_matmul(
-            x, weight, scale, bias=bias, pertoken_scale=token_scale, output_dtype=torch.bfloat16
+            x, weight, scale, bias=bias, pertoken_scale=token_scale, output_dtype=dtype
         )
 
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
@@ -155,4 +231,4 @@ class QuantBatchMatmulV3(Operator):
         return [Expected(values, product.where)]
 
     def flops(self, case: Case) -> int:
-        return product_flops(case)
+        return 2 * case.inputs[0].numel * case.outputs[0].shape[-1]

@@ -1,6 +1,5 @@
 """Normalisation."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.vllm_ascend import custom_operator
 from opledger.core.tensors import FLOATS
 
 EPSILON = 1e-6
@@ -28,13 +28,6 @@ EPSILON = 1e-6
 def rms_normalised(rows: Tensor, gamma: Tensor) -> Tensor:
     """The float64 reference."""
     return rows / (rows.square().mean(-1, keepdim=True) + EPSILON).sqrt() * exact(gamma)
-
-
-def vllm_ascend_operators() -> Any:
-    """`torch.ops._C_ascend`, which vllm-ascend fills on request."""
-    if not importlib.import_module("vllm_ascend.utils").enable_custom_op():
-        raise NotImplementedError("vllm-ascend's custom operators do not load; check ASCEND_CUSTOM_OPP_PATH")
-    return torch.ops._C_ascend
 
 
 class RmsNorm(Operator):
@@ -95,7 +88,7 @@ class AddRmsNormBias(Operator):
         return call
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
-        kernel = vllm_ascend_operators().npu_add_rms_norm_bias
+        kernel = custom_operator("npu_add_rms_norm_bias")
         return lambda: kernel(*tensors, EPSILON)
 
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected | None]:
@@ -114,3 +107,24 @@ class AddRmsNorm(AddRmsNormBias):
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         return lambda: torch_npu.npu_add_rms_norm(*tensors[:3], EPSILON)
+
+
+class LayerNormV3(Operator):
+    kernel_type = "LayerNormV3"
+    ascend = Reference("torch.native_layer_norm", ("aclnnLayerNorm",))
+
+    def outputs(self, case: Case) -> Sequence[TensorSpec]:
+        x, gamma, beta = slots(case, "x", "gamma", "beta")
+        expect(x, "x", None, *FLOATS)
+        expect(gamma, "gamma", x.shape[-1:], x.dtype)
+        expect(beta, "beta", x.shape[-1:], x.dtype)
+        return [x, *[TensorSpec((*x.shape[:-1], 1), "fp32")] * 2]
+
+    def portable(self, case: Case, tensors: list[Any]) -> Call:
+        x, gamma, beta = tensors[:3]
+        return lambda: torch.native_layer_norm(x, gamma.shape, gamma, beta, EPSILON)
+
+    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
+        rows = pick.rows(tensors[0])
+        centred = rows - rows.mean(-1, keepdim=True)
+        return [Expected(rms_normalised(centred, tensors[1]) + exact(tensors[2]), pick.rows)]
