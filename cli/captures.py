@@ -22,7 +22,10 @@ CaptureArgument = Annotated[
     ),
 ]
 
+commands = typer.Typer()
 
+
+@commands.command()
 def check(
     path: CaptureArgument,
     expect: Annotated[
@@ -41,6 +44,7 @@ def check(
     report_findings(check_capture(path, expect, dict(map(_setting, settings or ()))), as_json)
 
 
+@commands.command("import")
 def import_(
     path: CaptureArgument,
     stack: StackOption,

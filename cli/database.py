@@ -12,7 +12,10 @@ from opledger.core.finding import passed
 from opledger.core.stack import Stack
 from opledger.storage.store import Store
 
+commands = typer.Typer()
 
+
+@commands.command()
 def publish(store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
     """Regenerate every stack's database from the ledger."""
     from opledger.tasks import publish as publishing
@@ -38,6 +41,7 @@ def publish(store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> 
     raise typer.Exit(0 if ok else 1)
 
 
+@commands.command()
 def rollback(
     to: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="Default: the one before the current.")] = None,
     list_only: Annotated[bool, typer.Option("--list", help="List the snapshots instead.")] = False,
@@ -61,6 +65,7 @@ def rollback(
         out.print(f"snapshot {current} is current, until the next run or publish")
 
 
+@commands.command()
 def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
     """Print a stack's op_mapping.yaml."""
     from opledger.storage.mapping import FILE_NAME, render
@@ -78,6 +83,7 @@ def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: Jso
     raise typer.Exit(0 if passed(findings) else 1)
 
 
+@commands.command()
 def verify(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stack's directory, or one above several.")],
     as_json: JsonOption = False,

@@ -9,7 +9,10 @@ from opledger.cli.output import out, print_json, print_table, report_findings
 from opledger.core.finding import passed
 from opledger.storage.store import Store
 
+commands = typer.Typer()
 
+
+@commands.command()
 def doctor(
     config: ConfigOption = None,
     cluster: ClusterOption = None,
@@ -33,6 +36,7 @@ def doctor(
     report_findings(findings, as_json=False)
 
 
+@commands.command()
 def derive(
     run_id: Annotated[str, typer.Argument(metavar="RUN_ID")],
     store: StoreOption = DEFAULT_STORE,

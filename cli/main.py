@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opledger.cli import captures, database, doctor, run
+from opledger.cli import captures, database, doctor, history, nightly, pull, run, show, validate
 from opledger.cli.output import log, print_json
 from opledger.core.errors import OpledgerError
 
@@ -15,16 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("run")(run.run)
-app.command("plan")(run.plan)
-app.command("publish")(database.publish)
-app.command("rollback")(database.rollback)
-app.command("mapping")(database.mapping)
-app.command("verify")(database.verify)
-app.command("doctor")(doctor.doctor)
-app.command("derive")(doctor.derive)
-app.command("check")(captures.check)
-app.command("import")(captures.import_)
+for module in (run, validate, database, pull, show, history, captures, doctor, nightly):
+    app.add_typer(module.commands)
 
 
 def main() -> None:

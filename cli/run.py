@@ -20,7 +20,10 @@ from opledger.cli.options import (
 from opledger.cli.output import log, out, print_findings, print_json, print_table
 from opledger.cli.progress import showing_progress
 
+commands = typer.Typer()
 
+
+@commands.command()
 def run(
     config: ConfigOption = None,
     suite: SuitesOption = None,
@@ -65,6 +68,7 @@ def run(
     raise typer.Exit(0 if summary.ok else 1)
 
 
+@commands.command()
 def plan(
     config: ConfigOption = None,
     suite: SuitesOption = None,
@@ -83,7 +87,7 @@ def plan(
 
     request = Request(store, config, cluster, stack, suite, trace, operator)
     reach = assumed_reach(request.target) if request.target.cluster.stack else survey(request.target).reach
-    made = make_plan(request.selectors, reach)
+    made = make_plan(request.selectors, reach, request.store)
     known = measured(request.store, reach.stack, made.cases)
     cases: list[dict[str, Any]] = [
         {

@@ -8,7 +8,7 @@ from opledger.core.measurement import Status
 
 @dataclass(frozen=True)
 class Attempt:
-    """`retry` marks a failure that was not the case's own doing."""
+    """`retry` marks a failure that was not the case's own doing. `files` are texts to keep with the run, by name."""
 
     case_id: str
     status: Status
@@ -24,3 +24,4 @@ class Attempt:
     core_type: str = ""
     op_state: str = ""
     counters: dict[str, float] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)

@@ -54,8 +54,8 @@ class Collective:
         sent = self.count * (self.num_devices if self.op == "reduce_scatter" else 1)
         received = self.count * (self.num_devices if self.op == "all_gather" else 1)
         attrs = {name: getattr(self, name) for name in ("message_bytes", "num_devices", "topology_tier")}
-        tensors = ([TensorSpec((count,), self.dtype)] for count in (sent, received))
-        return Case.of(KERNEL_TYPES[self.op], *tensors, attrs=attrs)  # type: ignore[misc]
+        inputs, outputs = ([TensorSpec((count,), self.dtype)] for count in (sent, received))
+        return Case.of(KERNEL_TYPES[self.op], inputs, outputs, attrs)
 
     def bandwidths_gb_s(self, duration_us: float) -> tuple[float, float]:
         """Algorithm and bus bandwidth as nccl-tests defines them: over the whole array, in decimal GB/s."""

@@ -16,6 +16,8 @@ Status = Literal[
     "skipped",
     "deferred",
     "noisy",
+    "suspect",
+    "untimed",
     "unpublishable",
     "wrong",
     "implausible",

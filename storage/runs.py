@@ -1,14 +1,15 @@
 """A run's directory: its manifest, plan, journal and findings."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opledger.core.finding import Finding
-from opledger.storage.files import locked, write_json
+from opledger.core.stack import is_safe_name
+from opledger.storage.files import locked, replacing, write_json
 from opledger.storage.store import Store
 
 
@@ -38,6 +39,12 @@ class RunDirectory:
 
     def add_findings(self, findings: Iterable[Finding]) -> None:
         self.write("findings", [finding.to_json() for finding in dict.fromkeys([*self.findings(), *findings])])
+
+    def keep(self, case_id: str, files: Mapping[str, str]) -> None:
+        """Saves what a case's kernel was compiled to."""
+        for name in filter(is_safe_name, files):
+            with replacing(self.path / "kernels" / case_id / name) as scratch:
+                scratch.write_text(files[name], encoding="utf-8")
 
     def append_to_journal(self, record: dict[str, Any]) -> None:
         with (self.path / "journal.jsonl").open("a", encoding="utf-8") as file:

@@ -20,6 +20,9 @@ class Store:
             raise InputError(f"--store {location} is a file; name a directory")
         return cls(root)
 
+    def share(self) -> None:
+        """Makes what was written here visible to the store's other users. A directory needs nothing for that."""
+
     @property
     def measurements(self) -> Path:
         return self.root / "measurements"

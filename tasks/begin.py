@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def begin(store: Store, site: Site, selectors: Selectors, resume: bool) -> Run:
     """With `resume`, the stack's interrupted run goes on. If there is none, only cases without a value are run."""
     stack = site.reach.stack
-    plan = make_plan(selectors, site.reach)
+    plan = make_plan(selectors, site.reach, store)
     interrupted = list(interrupted_runs(store, stack))
     resumed = (
         interrupted.pop() if resume and interrupted and _continues(interrupted[-1], site, selectors, plan) else None
@@ -33,8 +33,7 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool) -> Run:
     if resumed:
         log.info("resuming run %s", resumed.id)
         return resumed
-    served = {op: kernel for kernel, operator in selectors.catalogue.items() for op in operator.serves}
-    save_served(store.rules(stack), served)
+    save_served(store.rules(stack), selectors.served)
     known = measured(store, stack, plan.cases) if resume else set()
     run = Run.create(
         store,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from opledger.collectors.attempt import Attempt
 from opledger.core.collective import Collective, is_collective
-from opledger.core.finding import Finding
+from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import Peak
 from opledger.core.measurement import FAILURES, Measurement
 from opledger.core.statistics import Statistics, usable
@@ -75,9 +75,8 @@ def findings_of(measurement: Measurement, limits: Limits) -> Iterator[Finding]:
     place, status = str(measurement.case), measurement.status
     spread = measurement.statistics.spread or 0 if measurement.statistics else 0
     if status != "ok":
-        yield Finding(
-            _CHECKS.get(status, status), "error" if status in FAILURES else "warning", measurement.reason, place
-        )
+        severity: Severity = "error" if status in FAILURES else "info" if status == "untimed" else "warning"
+        yield Finding(_CHECKS.get(status, status), severity, measurement.reason, place)
     elif spread > limits.max_spread:
         message = f"published with a spread of {spread:.0%}; a quieter machine would give a firmer number"
         yield Finding("noise", "warning", message, place, f"at most {limits.max_spread:.0%}", f"{spread:.0%}")

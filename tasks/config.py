@@ -11,20 +11,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from opledger.core.errors import InputError
 from opledger.core.stack import Stack, is_safe_name
+from opledger.documents.durations import Duration
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def seconds(value: Any) -> float:
-    """Reads `90`, `90s`, `30m`, `1h30m` or `7d`."""
-    text = re.sub(r"(?<=[smhd])(ec|in|r|our|ay|econd|inute)s?|\s", "", str(value).lower())
-    text += "s" * bool(re.fullmatch(r"[\d.]+", text))
-    number = r"(\d+(?:\.\d+)?)([smhd])"
-    total = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(number, text))
-    if not re.fullmatch(f"({number})+", text) or total <= 0:
-        raise ValueError(f"{value!r} is not a length of time; write it like 90s, 30m or 2h")
-    return total
+from opledger.tasks.economy.settings import History
 
 
 def _stack_name(text: str) -> str:
@@ -44,7 +33,6 @@ def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
 
 
-Duration = Annotated[float, BeforeValidator(seconds)]
 _Word = Annotated[str, BeforeValidator(_as_text)]
 _Fraction = Annotated[float, Field(gt=0)]
 
@@ -108,6 +96,7 @@ class Config(Schema):
     suites: OneOrMore[str] = []
     traces: OneOrMore[str] = []
     measure: Measuring = Measuring()
+    history: History = History()
     keep: Keep = Keep()
 
 
@@ -118,6 +107,7 @@ class Target:
     name: str
     cluster: Cluster
     keep: Keep
+    history: History
     document: Document | None = None
 
     def error(self, key: Key, message: str) -> InputError:
@@ -185,7 +175,7 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         "traces": [str(base / trace) for trace in traces],
         "measure": config.measure.model_copy(update=cluster.measure.model_dump(exclude_unset=True)),
     }
-    target = Target(name, cluster.model_copy(update=filled), config.keep, document)
+    target = Target(name, cluster.model_copy(update=filled), config.keep, config.history, document)
     if not is_safe_name(name):
         raise target.error([], "a cluster's name may hold only letters, digits and _ . + -")
     named = [each.stack for each in cluster.stacks]

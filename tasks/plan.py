@@ -10,8 +10,12 @@ from opledger.collectors.operators.catalogue import Catalogue, load_catalogue
 from opledger.core.case import Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
+from opledger.storage.store import Store
 from opledger.tasks.config import Target
+from opledger.tasks.demand import demand_of, read_trace
 from opledger.tasks.groups import group_for, group_sizes
+from opledger.tasks.publish import current_mapping
+from opledger.tasks.remeasure import database_cases
 from opledger.tasks.suite import Suite, kernel_named
 from opledger.tasks.survey import Reach
 
@@ -62,22 +66,40 @@ class Selectors:
         if not suites and not traces:
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
         self.suites = [Suite.load(name) for name in suites or ([] if traces else ["quick"])]
-        self.traces = list(traces)
+        self.traces = [*map(read_trace, traces), *(trace for suite in self.suites for trace in suite.traces())]
         self.plugins = list(dict.fromkeys(plugin for suite in self.suites for plugin in suite.plugins))
         self.catalogue: Catalogue = load_catalogue(self.plugins)
+        self.served = {op: kernel for kernel, operator in self.catalogue.items() for op in operator.serves}
         self.operator_cases = [case for suite in self.suites for case in suite.operator_cases(self.catalogue)]
         names = {name: name for name in (*self.catalogue, *KERNEL_TYPES.values())} | KERNEL_TYPES
         self.kernels = {names[kernel_named(name, names)] for name in operators}
 
 
-def make_plan(selectors: Selectors, reach: Reach) -> Plan:
-    planner = _Planner(selectors, reach)
+def make_plan(selectors: Selectors, reach: Reach, store: Store) -> Plan:
+    """What traces call for comes first, by its share of model time."""
+    planner, free_share = _Planner(selectors, reach), None
+    if selectors.traces:
+        mapping = current_mapping(store, reach.stack)
+        served = {op: {"kernel_type": kernel} for op, kernel in selectors.served.items()}
+        mapping["operator_mappings"] = served | mapping["operator_mappings"]
+        demand = demand_of(selectors.traces, mapping, selectors.catalogue, reach.stack.kind, reach.grid)
+        free_share = demand.free_share
+        for need in demand.needs:
+            planner.add(need.case, need.share)
+        for each in demand.unsupported:
+            planner.refuse(each.op, each.reason, each.share)
     for case in selectors.operator_cases:
         planner.add(case)
     for suite in selectors.suites:
         for case in planner.collective_cases(suite):
             planner.add(case)
-    return planner.finish()
+        for database in suite.content.databases:
+            cases, refused = database_cases(suite.beside(database), selectors.catalogue, store, reach)
+            for case in cases:
+                planner.add(case)
+            for kernel, reason in refused:
+                planner.refuse(kernel, reason)
+    return replace(planner.finish(), free_share=free_share)
 
 
 class _Planner:

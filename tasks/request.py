@@ -10,9 +10,10 @@ from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
+from opledger.documents.durations import seconds
 from opledger.storage.publish import Publication
 from opledger.storage.store import Store
-from opledger.tasks.config import Configuration, seconds
+from opledger.tasks.config import Configuration
 from opledger.tasks.plan import Selectors
 from opledger.tasks.run import Run
 
@@ -64,13 +65,13 @@ class Summary:
 
 def conclude(run: Run, publication: Publication | None, findings: Sequence[Finding]) -> Summary:
     """`findings` are those that the run does not have yet."""
-    counts, already = run.counts(), run.manifest["already_measured"]
+    counts, already = Counter(run.counts()), run.manifest["already_measured"]
     findings = list(findings)
     if publication:
         findings += (
             each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
         )
-    if not counts["ok"] and not already:
+    if not counts["ok"] and not counts["untimed"] and not already:
         findings.append(Finding("accounting", "error", "no case gave a time to publish", str(run.stack)))
     run.directory.add_findings(findings)
     run.end("finished")
@@ -84,7 +85,7 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
         stack=str(run.stack),
         database=str(run.store.database / str(run.stack)) if published else None,
         snapshot=publication.snapshot if publication else None,
-        cases=counts,
+        cases=dict(counts),
         already_measured=already,
         kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
         findings=run.directory.findings(),

@@ -4,7 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -61,6 +61,8 @@ class Run:
         return self.directory.id
 
     def add(self, attempt: Attempt) -> None:
+        self.directory.keep(attempt.case_id, attempt.files)
+        attempt = replace(attempt, files={})
         self.directory.append_to_journal(asdict(attempt))
         self.attempts[attempt.case_id].append(attempt)
         self.show_progress()
@@ -83,6 +85,7 @@ class Run:
         provenance = Provenance(**self.manifest["provenance"])
         ledger.append(self.store, self.stack, self.id, ledger.to_table(self.stack, self.id, measurements, provenance))
         self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
+        self.store.share()
 
     def counts(self) -> dict[str, int]:
         return {"ok": 0} | Counter(self.recorded.values())
@@ -91,6 +94,7 @@ class Run:
         self.directory.update_manifest(
             state=state, ended_at=_now(), cases=self.counts(), worker_seconds=round(self.worker_seconds, 3)
         )
+        self.store.share()
 
     def record_journaled(self) -> None:
         """Records what an interrupted run had measured. It can still be resumed afterwards."""

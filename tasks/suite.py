@@ -18,6 +18,7 @@ from opledger.core.errors import InputError, InvalidCase
 from opledger.core.tensors import dtype_name, parse_specs
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema, suggest
 from opledger.tasks.config import is_suite_path
+from opledger.tasks.demand import Trace, read_trace, resized
 
 MAX_CASES = 200_000
 _BUILT_IN = Path(__file__).parent / "suites"
@@ -106,6 +107,12 @@ class Suite:
     @property
     def plugins(self) -> list[str]:
         return [str(self.beside(name)) if name.endswith(".py") else name for name in self.content.plugins]
+
+    def traces(self) -> Iterator[Trace]:
+        for entry in self.content.traces:
+            trace = read_trace(self.beside(entry.trace))
+            for tokens, context in itertools.product(entry.tokens or [None], entry.contexts or [None]):
+                yield resized(trace, tokens, context)
 
     def operator_cases(self, catalogue: Catalogue) -> Iterator[Case]:
         for index, entry in enumerate(self.content.operators):

@@ -153,7 +153,7 @@ class Keeper:
                     os.kill(pid, signal.SIGKILL)
 
     def _do_send(self, name: str) -> None:
-        with tarfile.open(fileobj=_Chunks(name), mode="w|", bufsize=2**20) as archive:  # type: ignore[call-overload]
+        with tarfile.open(fileobj=_Chunks(name), mode="w|", bufsize=2**20) as archive:
             archive.add(self._home / name / "output", arcname=".")
         _emit(event="sent", name=name)
 

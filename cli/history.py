@@ -1,0 +1,5 @@
+"""`opledger accept`."""
+
+import typer
+
+commands = typer.Typer()

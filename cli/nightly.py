@@ -1,0 +1,5 @@
+"""`opledger init`, `deploy` and `serve`."""
+
+import typer
+
+commands = typer.Typer()

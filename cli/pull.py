@@ -1,0 +1,5 @@
+"""`opledger pull`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`opledger diff`, `report` and `query`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`opledger validate`."""
+
+import typer
+
+commands = typer.Typer()

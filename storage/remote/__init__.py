@@ -1,0 +1,1 @@
+"""A store that several machines share through S3."""

@@ -1,0 +1,7 @@
+"""The `history` key of the configuration."""
+
+from opledger.documents.strict_yaml import Schema
+
+
+class History(Schema):
+    pass
