@@ -11,6 +11,9 @@ from pathlib import Path
 
 from opledger.collectors.worker.journal import Journal
 
+# The kernel type of a case that is a whole trace. No operator can have this name.
+REPLAY = "(replay)"
+
 
 def work(directory: Path) -> None:
     faulthandler.enable()
@@ -22,13 +25,15 @@ def work(directory: Path) -> None:
     # Importing torch takes seconds and can crash, so it comes after the lines above.
     from opledger.collectors.worker.measuring import Measurer
     from opledger.collectors.worker.probe import ADAPTERS, probe
+    from opledger.collectors.worker.replay import Replayer
 
     if job["task"] == "probe":
         journal.report("answer", answer=probe(job["kind"]))
     elif job["task"] == "analyse":
         importlib.import_module("torch_npu.profiler.profiler").analyse(job["capture"])
     else:
-        Measurer(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
+        worker = Replayer if job["cases"][0]["kernel_type"] == REPLAY else Measurer
+        worker(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
 
 
 def _die_with_keeper(alive: Path) -> None:
