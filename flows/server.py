@@ -1,6 +1,7 @@
 """Prefect's settings, and its embedded server. Nothing here imports Prefect before the settings are in place."""
 
 import fcntl
+import logging
 import os
 import subprocess
 import sys
@@ -42,7 +43,8 @@ def prefect_api() -> Iterator[None]:
     settings = get_current_settings()
     if settings.api.url:
         _require_answer(settings.api.url)
-        yield
+        with run_logs():
+            yield
         return
     server = SubprocessASGIServer()
     settings.home.mkdir(parents=True, exist_ok=True)
@@ -55,23 +57,57 @@ def prefect_api() -> Iterator[None]:
         server.stop()
         raise OpledgerError(f"Prefect's embedded server did not start: {error} Try an empty PREFECT_HOME.") from error
     assert server.server_process
-    command = [sys.executable, "-c", _WATCHDOG, str(server.server_process.pid)]
+    with ending_with_us(server.server_process.pid):
+        try:
+            with run_logs():
+                yield
+        finally:
+            _flush_records()
+            server.stop()
+
+
+@contextmanager
+def ending_with_us(pid: int) -> Iterator[None]:
+    """If this process is killed inside the block, that one is terminated."""
+    command = [sys.executable, "-c", _WATCHDOG, str(pid)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
         try:
             yield
         finally:
-            _flush_records()
-            server.stop()
             watchdog.communicate(b".")
 
 
+@contextmanager
+def run_logs() -> Iterator[None]:
+    """Sends the steps' log lines to the Prefect run in which they are written."""
+    from prefect.context import FlowRunContext
+    from prefect.logging.handlers import APILogHandler
+
+    logger, handler = logging.getLogger("opledger"), APILogHandler(logging.INFO)
+    handler.addFilter(lambda _: FlowRunContext.get() is not None)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
 def _require_answer(url: str) -> None:
+    import httpx
     from prefect.client.orchestration import get_client
 
-    with get_client(sync_client=True) as client:
-        if client.api_healthcheck():
-            where = urlsplit(url).netloc.rpartition("@")[2]
-            raise OpledgerError(f"the Prefect server at {where} does not answer; start it, or unset PREFECT_API_URL")
+    server = f"the Prefect server at {urlsplit(url).netloc.rpartition('@')[2]}"
+    try:
+        with get_client(sync_client=True) as client:
+            # The health check would answer without a password.
+            client.hello()
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        remedy = "set PREFECT_API_AUTH_STRING to its user:password" if status == 401 else "its address ends in /api"
+        raise OpledgerError(f"{server} answers with status {status}; {remedy}") from None
+    except httpx.TransportError:
+        raise OpledgerError(f"{server} does not answer; start it, or unset PREFECT_API_URL") from None
 
 
 def _flush_records() -> None:

@@ -1,11 +1,13 @@
-"""The configuration file: clusters, their stacks, and how to measure. docs/configuration.md describes each key."""
+"""The configuration file. docs/configuration.md describes its keys, and docs/deployment.md those of the nights."""
 
+import difflib
 import itertools
 import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -29,12 +31,33 @@ def _host_name(text: str) -> str:
     return text
 
 
+def _pool_name(text: str) -> str:
+    if not is_safe_name(text) or text.lower().startswith("prefect"):
+        raise ValueError("a work pool's name may hold only letters, digits and _ . + -, and not start with prefect")
+    return text
+
+
+def _time_zone(text: str) -> str:
+    if text != "UTC" and text not in (known := available_timezones()):
+        close = difflib.get_close_matches(text, known, n=1)
+        raise ValueError(f"{text!r} is not a time zone; write it like {close[0] if close else 'Asia/Shanghai'}")
+    return text
+
+
+def _variables(value: Any) -> Any:
+    # The usual message would quote the value, which may be a secret.
+    if not isinstance(value, dict) or any(isinstance(each, dict | list) for each in value.values()):
+        raise ValueError("should be `NAME: value` lines")
+    return value
+
+
 def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
 
 
 _Word = Annotated[str, BeforeValidator(_as_text)]
 _Fraction = Annotated[float, Field(gt=0)]
+_Pool = Annotated[str, AfterValidator(_pool_name)]
 
 
 class Measuring(Schema):
@@ -52,6 +75,24 @@ class Measuring(Schema):
     device_wait: Duration = 6 * 3600.0
 
 
+class Collecting(Schema):
+    """How patient a night is with a cluster."""
+
+    timeout: Duration = 6 * 3600.0
+    worker_wait: Duration = 1800.0
+    silence: Duration = 600.0
+    retries: NonNegativeInt = 2
+    retry_delay: Duration = 300.0
+
+
+class Nightly(Schema):
+    cron: str | None = "0 1 * * *"
+    timezone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
+    store: str = "opledger-store"
+    reports: str | None = None
+    work_pool: _Pool = "opledger"
+
+
 class PeakRates(Schema):
     tera_ops: PositiveFloat
     memory_gb_s: PositiveFloat
@@ -64,7 +105,7 @@ class Environment(Schema):
     stack: Annotated[str, AfterValidator(_stack_name)] | None = None
     python: str | None = None
     prefix: list[_Word] | None = None
-    env: dict[str, _Word] = {}
+    env: Annotated[dict[str, _Word], BeforeValidator(_variables), Field(repr=False)] = {}
 
 
 class HostEntry(Schema):
@@ -84,6 +125,8 @@ class Cluster(Environment):
     suites: OneOrMore[str] | None = None
     traces: OneOrMore[str] | None = None
     measure: Measuring = Measuring()
+    collect: Collecting = Collecting()
+    work_pool: _Pool | None = None
 
 
 class Keep(Schema):
@@ -98,6 +141,8 @@ class Config(Schema):
     measure: Measuring = Measuring()
     history: History = History()
     keep: Keep = Keep()
+    nightly: Nightly = Nightly()
+    collect: Collecting = Collecting()
 
 
 @dataclass(frozen=True)
@@ -174,6 +219,8 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         "suites": [str(base / suite) if is_suite_path(suite) else suite for suite in suites],
         "traces": [str(base / trace) for trace in traces],
         "measure": config.measure.model_copy(update=cluster.measure.model_dump(exclude_unset=True)),
+        "collect": config.collect.model_copy(update=cluster.collect.model_dump(exclude_unset=True)),
+        "work_pool": cluster.work_pool or f"opledger-{name}",
     }
     target = Target(name, cluster.model_copy(update=filled), config.keep, config.history, document)
     if not is_safe_name(name):

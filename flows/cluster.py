@@ -1,0 +1,80 @@
+"""The flow that a cluster's worker runs. It records, and leaves publishing to the night."""
+
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from prefect import flow, runtime
+from prefect.client.orchestration import get_client
+from prefect.states import Completed, Failed, State
+
+from opledger.core.errors import OpledgerError
+from opledger.flows.collect import collect_stack
+from opledger.flows.liveness import heartbeats, tied_to_worker
+from opledger.flows.server import run_logs
+from opledger.tasks.nightly import TRANSIENT, Setup, begun, salvage
+from opledger.tasks.request import Request, Summary
+
+RUN_LABEL = "opledger.run-id"
+UNREACHABLE = "Unreachable"
+_BEATS_IN_A_SILENCE = 10
+
+
+@flow(name="opledger-collect", persist_result=False)
+def collect(
+    cluster: str,
+    stack: str = "",
+    suite: str = "",
+    trace: str = "",
+    operators: list[str] = [],  # noqa: B006
+    incremental: bool = False,
+    budget: str = "",
+    resume: bool = False,
+) -> State[Any]:
+    """Measures one stack of a cluster and records it. To publish as well, run opledger-nightly/manual.
+
+    Args:
+        cluster: The cluster that this work pool serves.
+        stack: DEVICE/framework/version. Needed if the cluster has several.
+        suite: A built-in suite, or a file relative to the configuration. Empty: the configured suites and traces.
+        trace: A simulator trace, relative to the configuration.
+        operators: Only these kernels.
+        incremental: Measure only what is missing, stale, suspect or changed, and a canary.
+        budget: End within this time, such as 30m.
+        resume: Go on where a recent attempt stopped.
+    """
+    flow_run = UUID(runtime.flow_run.id)
+    with run_logs(), tied_to_worker(), get_client(sync_client=True) as client:
+        try:
+            setup = Setup.from_environment()
+            patience = setup.configuration.select_one(cluster, stack).cluster.collect
+            with heartbeats(flow_run, patience.silence / _BEATS_IN_A_SILENCE):
+                suites, traces = [setup.suite(suite)] if suite else [], [setup.beside(trace)] if trace else []
+                request = Request(
+                    setup.store, setup.path, cluster, stack, suites, traces, operators, budget, incremental
+                )
+                summary = _collect(request, resume)
+        except (OpledgerError, OSError) as error:
+            return Failed(name=UNREACHABLE if isinstance(error, TRANSIENT) else "Failed", message=str(error))
+        client.update_flow_run_labels(flow_run, {RUN_LABEL: summary.run_id})
+    return _verdict(summary)
+
+
+def _collect(request: Request, resume: bool) -> Summary:
+    try:
+        return collect_stack(request, resume and begun(request), publish=False)
+    finally:
+        # The journal may be on this machine alone. If this fails too, the cluster's next run records it.
+        with suppress(OpledgerError, OSError):
+            salvage(request)
+
+
+def _verdict(summary: Summary) -> State[Any]:
+    errors = [finding for finding in summary.findings if finding.severity == "error"]
+    if lost := [finding.message for finding in errors if finding.check == "host"]:
+        return Failed(name=UNREACHABLE, message="; ".join(lost))
+    if errors:
+        more = f" (and {len(errors) - 1} more errors)" if errors[1:] else ""
+        return Failed(name="ChecksFailed", message=f"{errors[0].place}: {errors[0].message}{more}")
+    cases = ", ".join(f"{count} {status}" for status, count in summary.cases.items())
+    return Completed(message=f"Run {summary.run_id} recorded {cases}.")

@@ -1,0 +1,113 @@
+"""The deployments of a configuration. They are made by `prefect deploy`, from a prefect.yaml that is written here."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import yaml
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, WorkPoolFilter, WorkPoolFilterName
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
+from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
+
+from opledger.core.errors import InputError, OpledgerError
+from opledger.documents.strict_yaml import Document
+from opledger.flows.cluster import collect
+from opledger.flows.nightly import nightly
+from opledger.flows.server import NO_TELEMETRY
+from opledger.tasks.nightly import Setup
+
+# They mark what a later `opledger deploy` may remove.
+_TAG, _POOL_DESCRIPTION = "opledger", "Made by `opledger deploy`."
+_HEADER = """\
+# Written by `opledger deploy --print`. Change the configuration and print it again, rather than editing this.
+# Once the work pools exist: prefect deploy --all --prefect-file THIS_FILE
+"""
+
+
+class Deployments:
+    """Building one validates the schedule, and needs no server."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._entries: dict[str, dict[str, Any]] = {}
+        # The client's waits double, so that nine retries outlast a quarter of an hour without a server.
+        self._job = {"env": setup.to_environment() | NO_TELEMETRY | {"PREFECT_CLIENT_MAX_RETRIES": "9"}}
+        pool, scheduled = setup.configuration.config.nightly.work_pool, {"incremental": True}
+        # Cancelling also keeps the nights that were missed during an outage from running one after another.
+        self._add(nightly, "nightly", pool, "CANCEL_NEW", parameters=scheduled, schedules=_schedules(setup))
+        self._add(nightly, "manual", pool, "ENQUEUE")
+        for target in setup.configuration.targets:
+            self._add(collect, target.name, target.cluster.work_pool, "ENQUEUE", parameters={"cluster": target.name})
+        self.names = list(self._entries)
+        self.pools: list[str] = list(dict.fromkeys(each["work_pool"]["name"] for each in self._entries.values()))
+
+    def _add(self, flow: Any, name: str, pool: str | None, when_busy: str, **rest: Any) -> None:
+        self._entries[f"{flow.name}/{name}"] = {
+            "name": name,
+            "entrypoint": f"{flow.fn.__module__}.{flow.fn.__name__}",
+            "description": flow.description.partition("\n")[0],
+            "tags": [_TAG],
+            "work_pool": {"name": pool, "job_variables": self._job},
+            "concurrency_limit": {"limit": 1, "collision_strategy": when_busy},
+        } | rest
+
+    def prefect_file(self) -> str:
+        content = {"name": "opledger", "pull": [], "deployments": list(self._entries.values())}
+        return _HEADER + yaml.safe_dump(content, sort_keys=False, width=120)
+
+    def apply(self) -> list[str]:
+        """Returns what was removed, because the configuration no longer has it."""
+        with get_client(sync_client=True) as client, tempfile.TemporaryDirectory() as directory:
+            for pool in self.pools:
+                _ensure_pool(client, pool)
+            Path(directory, "prefect.yaml").write_text(self.prefect_file(), encoding="utf-8")
+            command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
+            environment = os.environ | {"PREFECT_API_URL": str(client.api_url)}
+            done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise OpledgerError(f"`prefect deploy` failed: {(done.stdout + done.stderr).strip()[-500:]}")
+            return list(_remove_others(client, {client.read_deployment_by_name(name).id for name in self.names}))
+
+
+def _schedules(setup: Setup) -> list[dict[str, str]]:
+    settings = setup.configuration.config.nightly
+    if settings.cron is None:
+        return []
+    try:
+        CronSchedule(cron=settings.cron)
+    except ValidationError:
+        message = f'{settings.cron!r} is not a schedule; write minute, hour, day, month and weekday, like "0 1 * * *"'
+        raise Document.read(setup.path).error(["nightly", "cron"], message) from None
+    return [{"slug": "nightly", "cron": settings.cron, "timezone": settings.timezone}]
+
+
+def _remove_others(client: SyncPrefectClient, kept: set[UUID]) -> Iterator[str]:
+    for each in client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[_TAG]))):
+        if each.id not in kept and (each.entrypoint or "").startswith("opledger.flows."):
+            client.delete_deployment(each.id)
+            yield f"deployment {client.read_flow(each.flow_id).name}/{each.name}"
+    for pool in client.read_work_pools():
+        named = WorkPoolFilter(name=WorkPoolFilterName(any_=[pool.name]))
+        if pool.description == _POOL_DESCRIPTION and not client.read_deployments(work_pool_filter=named):
+            client.delete_work_pool(pool.name)
+            yield f"work pool {pool.name}"
+
+
+def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
+    try:
+        kind = client.read_work_pool(name).type
+    except ObjectNotFound:
+        # `prefect work-pool create` would make the server fetch this template from GitHub.
+        template = ProcessWorker.get_default_base_job_template()
+        pool = WorkPoolCreate(name=name, type="process", description=_POOL_DESCRIPTION, base_job_template=template)
+        kind = client.create_work_pool(pool).type
+    if kind != "process":
+        raise InputError(f"the work pool {name} is of type {kind}, not process; give `work_pool` another name")

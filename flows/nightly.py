@@ -1,0 +1,94 @@
+"""The night: collect every cluster, publish once, and tell what happened."""
+
+import logging
+import time
+from typing import Any
+
+from prefect import flow, runtime
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import get_client
+from prefect.events import emit_event
+from prefect.states import Completed, Failed, State
+
+from opledger.core.errors import OpledgerError
+from opledger.flows.fan_out import collect_all
+from opledger.flows.liveness import tied_to_worker
+from opledger.flows.server import run_logs
+from opledger.tasks import prefect_tasks as tasks
+from opledger.tasks.nightly import TRANSIENT, Setup, open_store, read_collection, write_night_report
+from opledger.tasks.nightly_summary import Night
+
+log = logging.getLogger(__name__)
+
+_open_store = tasks.step("open-store", open_store)
+_write_report = tasks.step("report", write_night_report)
+
+
+@flow(name="opledger-nightly", persist_result=False)
+def nightly(
+    cluster: str = "",
+    stack: str = "",
+    suite: str = "",
+    trace: str = "",
+    operators: list[str] = [],  # noqa: B006
+    incremental: bool = False,
+) -> State[Any]:
+    """Collects the clusters, publishes what passed, and writes the report.
+
+    Args:
+        cluster: Only this cluster. Empty: all.
+        stack: Only this DEVICE/framework/version. Empty: all.
+        suite: A built-in suite, or a file relative to the configuration. Empty: the configured suites and traces.
+        trace: A simulator trace, relative to the configuration.
+        operators: Only these kernels.
+        incremental: Measure only what is missing, stale, suspect or changed, and a canary.
+    """
+    night = Night()
+    with run_logs(), tied_to_worker(), get_client(sync_client=True) as client:
+        try:
+            setup = Setup.from_environment()
+            night.store = setup.store
+            asked = {"suite": suite, "trace": trace, "operators": operators, "incremental": incremental}
+            night.collections = collect_all(client, setup.configuration.select(cluster or None, stack), asked)
+            _publish_patiently(setup, night)
+        except (OpledgerError, OSError) as error:
+            night.faults.append(str(error))
+        _announce(night)
+    return Completed(message=night.message) if night.ok else Failed(message=night.message)
+
+
+def _publish_patiently(setup: Setup, night: Night) -> None:
+    patience = setup.configuration.config.collect
+    for _ in range(patience.retries):
+        try:
+            return _publish(setup, night)
+        except TRANSIENT as error:
+            log.warning("%s; trying again in %g s", error, patience.retry_delay)
+            time.sleep(patience.retry_delay)
+    _publish(setup, night)
+
+
+def _publish(setup: Setup, night: Night) -> None:
+    store, night.previous = _open_store(setup.store)
+    night.collections = [read_collection(store, each) for each in night.collections]
+    publication = tasks.publish_store(store, setup.configuration.config.keep)
+    night.snapshot, night.notes = publication.snapshot, publication.findings
+    night.rows = {str(stack): rows for stack, rows in publication.rows.items()}
+    if errors := [each for each in publication.findings if each.severity == "error"]:
+        night.faults.append(f"Publishing failed: {errors[0].place}: {errors[0].message}")
+    if publication.snapshot or night.previous:
+        night.report = str(_write_report(setup, store, night.own_findings))
+
+
+def _announce(night: Night) -> None:
+    pages = {"summary": night.summary_page(), "findings": night.findings_page(), "database": night.database_page()}
+    for name, page in pages.items():
+        create_markdown_artifact(page, key=f"opledger-{name}")
+    emit_event(
+        f"opledger.night.{'completed' if night.ok else 'failed'}",
+        resource={
+            "prefect.resource.id": f"opledger.night.{runtime.flow_run.id}",
+            "prefect.resource.name": runtime.flow_run.name or "",
+        },
+        payload=night.event_payload(),
+    )

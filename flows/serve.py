@@ -1,0 +1,97 @@
+"""A server and the workers on one machine. Nothing here imports Prefect before the settings are in place."""
+
+import fcntl
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+
+from opledger.core.errors import InputError, OpledgerError
+from opledger.flows.server import NO_TELEMETRY, ending_with_us
+
+_HOST = "127.0.0.1"
+_START_S, _STOP_S = 300, 45
+_SERVER_SETTINGS = {
+    # Leases kept in memory are lost in a restart, and their slots stay taken for good.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+
+
+class Services(ExitStack):
+    """Prefect's processes. They are stopped last first, since a worker hangs when its server goes before it."""
+
+    def __init__(self, home: Path, port: int) -> None:
+        """Points this process, and those that it starts, at a server that keeps its state in `home`."""
+        super().__init__()
+        self.home, self.password, self.address = home, home / "password", f"http://{_HOST}:{port}"
+        self._port, self._processes = port, dict[str, subprocess.Popen[bytes]]()
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Whoever can use the API can run commands as this user, and loopback is open to every local user.
+        self.password.touch(mode=0o600)
+        login = self.password.read_text().strip() or f"opledger:{secrets.token_urlsafe(18)}"
+        self.password.write_text(f"{login}\n")
+        os.environ.update(
+            NO_TELEMETRY | _SERVER_SETTINGS,
+            PREFECT_HOME=str(home),
+            PREFECT_API_URL=f"{self.address}/api",
+            PREFECT_API_AUTH_STRING=login,
+            PREFECT_SERVER_API_AUTH_STRING=login,
+            PREFECT_SERVER_UI_STATIC_DIRECTORY=str(home / "ui"),
+        )
+
+    def start_server(self) -> None:
+        try:
+            fcntl.flock(self.enter_context((self.home / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another `opledger serve` uses {self.home}; stop it, or set PREFECT_HOME") from None
+        with socket.socket() as probe:
+            if probe.connect_ex((_HOST, self._port)) == 0:
+                raise InputError(f"port {self._port} is in use; stop what listens there, or choose another with --port")
+        self._start("server", "server", "start", "--host", _HOST, "--port", str(self._port))
+        deadline = time.monotonic() + _START_S
+        while time.monotonic() < deadline:
+            self._check()
+            with suppress(httpx.TransportError):
+                httpx.get(f"{self.address}/api/health", trust_env=False)
+                return
+            time.sleep(0.5)
+        raise OpledgerError(f"Prefect's server did not start within {_START_S} s; see {self.home / 'server.log'}")
+
+    def work(self, pools: Sequence[str]) -> None:
+        """Runs a worker for each pool until this process is interrupted, or one of the processes ends."""
+        for pool in pools:
+            self._start(f"worker-{pool}", "worker", "start", "--type", "process", "--pool", pool)
+        while True:
+            self._check()
+            time.sleep(1)
+
+    def _start(self, name: str, *arguments: str) -> None:
+        with (self.home / f"{name}.log").open("ab") as log:
+            self._processes[name] = process = subprocess.Popen(
+                [sys.executable, "-m", "prefect", *arguments],
+                stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.home, start_new_session=True,
+            )  # fmt: skip
+        self.enter_context(ending_with_us(process.pid))
+        self.callback(_stop, process)
+
+    def _check(self) -> None:
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                raise OpledgerError(f"Prefect's {name} has stopped; see {self.home / name}.log")
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

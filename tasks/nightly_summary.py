@@ -1,0 +1,122 @@
+"""What a night came to, and the ways in which that is told."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opledger.core.finding import Finding
+
+# Prefect keeps artifacts in its database and shows them whole. The store has every finding.
+_LISTED_FINDINGS = 200
+
+
+@dataclass(frozen=True)
+class Collection:
+    """One stack of one cluster in one night. `stack` is empty until it is known, and `fault` if all went well."""
+
+    cluster: str
+    stack: str
+    fault: str = ""
+    attempts: int = 0
+    runs: tuple[str, ...] = ()
+    cases: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.cluster} ({self.stack})" if self.stack else self.cluster
+
+
+@dataclass
+class Night:
+    """`faults` and `notes` belong to no cluster. `rows` counts those of each published stack."""
+
+    collections: list[Collection] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    store: str = ""
+    previous: str | None = None
+    snapshot: str | None = None
+    rows: dict[str, int] = field(default_factory=dict)
+    report: str | None = None
+
+    @property
+    def failed_clusters(self) -> list[str]:
+        return list(dict.fromkeys(each.cluster for each in self.collections if each.fault))
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed_clusters and not self.faults
+
+    @property
+    def message(self) -> str:
+        failures = [f"{each} failed: {each.fault}" for each in self.collections if each.fault]
+        published = f"Published snapshot {self.snapshot}" if self.snapshot else "Nothing was published"
+        return " ".join(f"{sentence.rstrip('.')}." for sentence in (*failures, *self.faults, published))
+
+    @property
+    def own_findings(self) -> list[Finding]:
+        """Those that no run's directory has."""
+        failures = (Finding("cluster", "error", each.fault, str(each)) for each in self.collections if each.fault)
+        return [*failures, *(Finding("night", "error", fault) for fault in self.faults), *self.notes]
+
+    def _findings(self) -> list[Finding]:
+        placed = (
+            replace(finding, place=f"{each.cluster}: {finding.place}".rstrip(": "))
+            for each in self.collections
+            for finding in each.findings
+        )
+        found = (finding for finding in (*self.own_findings, *placed) if finding.severity != "info")
+        return sorted(found, key=lambda finding: finding.severity != "error")
+
+    def event_payload(self) -> dict[str, Any]:
+        severities = Counter(finding.severity for finding in self._findings())
+        return {
+            "message": self.message,
+            "failed_clusters": self.failed_clusters,
+            "snapshot": self.snapshot,
+            "errors": severities["error"],
+            "warnings": severities["warning"],
+            "report": self.report,
+        }
+
+    def summary_page(self) -> str:
+        rows = [
+            (
+                each.cluster,
+                each.stack,
+                "failed" if each.fault else "collected",
+                ", ".join(f"{count} {status}" for status, count in each.cases.items()),
+                each.attempts,
+                ", ".join(each.runs),
+            )
+            for each in self.collections
+        ]
+        table = _table(("Cluster", "Stack", "Result", "Cases", "Attempts", "Runs"), rows)
+        return "\n\n".join([_text(self.message), table, f"Report: {_text(self.report or 'none')}"])
+
+    def findings_page(self) -> str:
+        if not (findings := self._findings()):
+            return "No errors and no warnings."
+        rows = ((each.severity, each.check, each.place, each.message) for each in findings[:_LISTED_FINDINGS])
+        more = len(findings) - _LISTED_FINDINGS
+        rest = f"\n\n{more} more are in the runs' findings.json." if more > 0 else ""
+        return _table(("Severity", "Check", "Place", "Message"), rows) + rest
+
+    def database_page(self) -> str:
+        if not self.snapshot:
+            return f"Nothing was published to {_text(self.store)}. Simulators keep the database that they had."
+        change = "is unchanged" if self.snapshot == self.previous else f"follows {self.previous or 'none'}"
+        heading = f"Snapshot **{self.snapshot}** of {_text(self.store)} {change}."
+        return f"{heading}\n\n{_table(('Stack', 'Rows'), self.rows.items())}"
+
+
+def _table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    heading, *body = ([_text(cell) for cell in row] for row in (columns, *rows))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *body))
+
+
+def _text(value: object) -> str:
+    """Names and messages come from users' files and hosts, and must not turn into Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>|&~#!])", r"\\\1", " ".join(str(value).split()))
