@@ -82,8 +82,9 @@ def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
         "Source": rows["source"],
         "Run ID": rows["run_id"],
     }
-    if not pc.all(pc.equal(columns["Input Data Types"], rows["input_dtypes"])).as_py():
-        columns["Measured Data Types"] = mapped(_text, rows["input_dtypes"])
+    for side, heading in (("input", "Measured Data Types"), ("output", "Measured Output Data Types")):
+        if not pc.all(pc.equal(columns[f"{side.title()} Data Types"], rows[f"{side}_dtypes"])).as_py():
+            columns[heading] = mapped(_text, rows[f"{side}_dtypes"])
     if pc.any(pc.not_equal(rows["launched_kernels"], "")).as_py():
         columns["Launched Kernels"] = mapped(_text, rows["launched_kernels"])
     return pa.table(columns)

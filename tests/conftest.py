@@ -2,6 +2,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,12 +52,16 @@ def opledger(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def prefect():
-    """One real Prefect server for the test process and the commands that it starts."""
+    """One real Prefect server for the test process and the commands that it starts.
+
+    OPLEDGER_TEST_PREFECT_URL names a running one instead, which saves a developer its start-up.
+    """
     from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    with prefect_api(), pytest.MonkeyPatch.context() as patch:
-        url = SubprocessASGIServer().api_url
+    url = os.environ.get("OPLEDGER_TEST_PREFECT_URL")
+    with nullcontext() if url else prefect_api(), pytest.MonkeyPatch.context() as patch:
+        url = url or SubprocessASGIServer().api_url
         patch.setenv("PREFECT_API_URL", url)
         with temporary_settings({PREFECT_API_URL: url}):
             yield url

@@ -42,7 +42,7 @@ class Npu(EventTimedDevice):
         return {
             "chip": torch_npu.npu.get_device_name(0),
             "driver": _version(Path("/usr/local/Ascend/driver").glob("version.info")),
-            "libraries": {"torch_npu": torch_npu.__version__, "cann": cann},
+            "libraries": {"torch_npu": importlib.import_module("torch_npu").__version__, "cann": cann},
             "memory_bytes": card.total_memory,
             "cache_bytes": card.L2_cache_size,
             "devices": re.findall(r"\d+", visible)[:count] or [str(index) for index in range(count)],

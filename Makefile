@@ -1,0 +1,34 @@
+# Each target sets up what it needs, in a virtual environment with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-services test-vendor lint
+
+run: $(VENV)/.runtime
+	$(BIN)/opledger run $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not vendor and not npu" $(ARGS)
+
+# These two skip what docs/development.md says to install, where it is absent.
+test-services: $(VENV)/.dev
+	$(BIN)/pytest -m services $(ARGS)
+
+test-vendor: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m vendor $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.typing $(BIN)/lint-imports
+
+$(VENV)/.runtime: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,126 @@
+"""A stand-in for torch_npu that computes on the CPU and logs launches for the msprof stand-in. Its times are made up.
+
+$STAND_IN_LAUNCHES is the log. A kernel takes a microsecond and one more for each 1,000 input elements; on rank 1 a
+collective takes twice that.
+"""
+
+import json
+import os
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__version__ = "2.9.0"
+
+_KERNELS = {"mm": "MatMulV3", "sum": "ReduceSum", "copy_": "TensorMove"}
+
+
+def _log(kernel, tensors, slowness=1):
+    if path := os.environ.get("STAND_IN_LAUNCHES"):
+        shapes = ";".join(",".join(map(str, tensor.shape)) for tensor in tensors)
+        microseconds = slowness * (1 + sum(tensor.numel() for tensor in tensors) / 1000)
+        with Path(path).open("a") as file:
+            file.write(json.dumps([kernel, microseconds, shapes]) + "\n")
+
+
+class _Launches(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if func.namespace == "aten" and not func.is_view and tensors:
+            name = func.overloadpacket.__name__
+            _log(_KERNELS.get(name, name.title()), tensors)
+        return func(*args, **kwargs or {})
+
+
+def _collective(name, kernel):
+    real = getattr(dist, name)
+
+    def launch(*tensors, **options):
+        _log(kernel, tensors[-1:], slowness=1 + dist.get_rank())
+        with _disable_current_modes():
+            return real(*tensors, **options)
+
+    setattr(dist, name, launch)
+
+
+def _init_process_group(backend, real=dist.init_process_group, **options):
+    assert backend == "hccl"
+    if ports := os.environ.get("STAND_IN_TAKEN_PORTS"):
+        with Path(ports).open("a+") as file:
+            print(os.environ["HCCL_IF_BASE_PORT"], file=file)
+            file.seek(0)
+            if file.readline().strip() == os.environ["HCCL_IF_BASE_PORT"]:
+                raise RuntimeError("EJ0003: Failed to bind the IP port. Reason: the port is bound already.")
+    real("gloo", **options)
+
+
+class _Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self):
+        pass
+
+    def elapsed_time(self, end):
+        return 0.25
+
+
+def npu_rms_norm(x, gamma, epsilon):
+    _log("RmsNorm", [x, gamma])
+    with _disable_current_modes():
+        return torch.nn.functional.rms_norm(x, gamma.shape, gamma, epsilon), None
+
+
+def npu_format_cast(tensor, layout):
+    tensor.stand_in_format = layout if npu.config.allow_internal_format else 2
+    return tensor
+
+
+def get_npu_format(tensor):
+    return getattr(tensor, "stand_in_format", 2)
+
+
+@contextmanager
+def _profile(activities, on_trace_ready, experimental_config):
+    assert "STAND_IN_LAUNCHES" not in os.environ, "torch_npu.profiler was started under msprof"
+    assert experimental_config["profiler_level"] == "Level1"
+    capture = Path(on_trace_ready, f"host_{os.getpid()}_{time.time_ns()}_ascend_pt")
+    capture.mkdir()
+    os.environ["STAND_IN_LAUNCHES"] = str(capture / "launches")
+    yield
+    del os.environ["STAND_IN_LAUNCHES"]
+    os.spawnl(os.P_WAIT, sys.executable, sys.executable, Path(__file__).with_name("msprof.py"), "--analyse", capture)
+
+
+torch.Tensor.npu = lambda self, index: self
+dist.init_process_group = _init_process_group
+_collective("all_reduce", "hcom_allReduce_")
+_collective("all_to_all_single", "hcom_alltoallv_")
+
+npu = SimpleNamespace(
+    is_available=lambda: True,
+    device_count=lambda: 2,
+    get_device_name=lambda index: "Ascend910_9392",
+    get_device_properties=lambda index: SimpleNamespace(total_memory=64 * 2**30, L2_cache_size=2**16),
+    utils=SimpleNamespace(get_cann_version=lambda part: "8.5.0"),
+    config=SimpleNamespace(allow_internal_format=False),
+    set_device=lambda index: _Launches().__enter__(),
+    set_compile_mode=lambda jit_compile: None,
+    synchronize=lambda: None,
+    empty_cache=lambda: None,
+    Event=_Event,
+)
+profiler = SimpleNamespace(
+    profile=_profile,
+    tensorboard_trace_handler=str,
+    _ExperimentalConfig=dict,
+    ProfilerActivity=SimpleNamespace(CPU="CPU", NPU="NPU"),
+    ProfilerLevel=SimpleNamespace(Level1="Level1"),
+    AiCMetrics=SimpleNamespace(PipeUtilization="PipeUtilization"),
+)

@@ -1,0 +1,155 @@
+"""The whole flow on stand-ins for torch_npu, msprof and npu-smi. A kernel takes 1 us and 1 more per 1,000 elements."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+from ascend_host import ascend_cluster
+from made_up import rows
+from runs import COMMAND, add, faulty, read_ledger, run_options
+
+
+@dataclass
+class Outcome:
+    directory: Path
+    summary: dict
+    ledger: pd.DataFrame
+
+    def row(self, kernel, shapes=None):
+        rows = self.ledger[self.ledger.kernel_type == kernel]
+        (row,) = (rows[rows.input_shapes == shapes] if shapes else rows).itertuples()
+        return row
+
+    def msprof_calls(self):
+        return [line.split() for line in (self.directory / "calls").read_text().splitlines()]
+
+
+def run(directory, operators=(), collectives=(), env=None, **measure):
+    cluster = ascend_cluster(directory, **env or {}) | ({} if collectives else {"devices": [0]})
+    options = run_options(directory, operators, collectives, cluster, profiled_calls=4, **measure)
+    done = subprocess.run([*COMMAND, "run", *options], capture_output=True, text=True)
+    assert "run_id" in done.stdout, done.stdout + done.stderr
+    return Outcome(directory, json.loads(done.stdout), read_ledger(directory))
+
+
+@pytest.fixture(scope="module")
+def operators(prefect, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("operators")
+    (directory / "drop").write_text("2000;2000")
+    (directory / "fail-export").touch()
+    cases = [add(1000), add(2000), add(3000), faulty("Segfault"), faulty("TwoKernels"), faulty("NoKernel")]
+    cases += [{"kernel": "MatMulV2", "inputs": "bf16[16,100]; bf16[24,100]"}]
+    cases += [{"kernel": "RmsNorm", "inputs": "bf16[9,1000]; bf16[1000]"}]
+    return run(directory, cases, cache="cold")
+
+
+def test_the_stack_is_detected_and_kernel_mode_is_its_default(operators):
+    device, framework, version = operators.summary["stack"].split("/")
+    assert (device, framework) == ("ATLAS_800_A3_752T_128G_DIE", "vllm_ascend")
+    assert version.startswith("vllm0.15.0_torch") and version.endswith("_cann8.5")
+    row = operators.row("RmsNorm")
+    assert (row.timing, row.cache) == ("kernel", "cold")
+    assert json.loads(row.libraries).items() >= {"cann": "8.5.0", "torch_npu": "2.9.0"}.items()
+
+
+def test_the_time_is_the_kernels_own_without_warm_up_flushes_or_markers(operators):
+    assert list(operators.row("RmsNorm").samples_us) == [11] * 4
+    (published,) = rows(Path(operators.summary["database"], "RmsNorm.csv"))
+    assert float(published["Average Duration(us)"]) == 11
+    assert float(published["MicroBench aiv_time(us)"]) == 5.5
+    assert published["Accelerator Core"] == "AI_VECTOR_CORE"
+
+
+def test_a_call_of_several_kernels_is_their_sum(operators):
+    assert operators.row("TwoKernels").median_us == pytest.approx(2 * 1.064)
+
+
+def test_a_call_without_a_kernel_has_no_time(operators):
+    row = operators.row("NoKernel")
+    assert (row.status, row.reason) == ("missing", "the call launched no kernel on the device")
+
+
+def test_a_dropped_row_fails_its_case_and_leaves_its_neighbours_right(operators):
+    row = operators.row("Add", "2000;2000")
+    assert (row.status, row.attempts) == ("missing", 2)
+    assert "dropped rows" in row.reason
+    assert [operators.row("Add", f"{size};{size}").median_us for size in (1000, 3000)] == [3, 7]
+
+
+def test_a_crash_is_noticed_though_msprof_exits_with_0(operators):
+    row = operators.row("Segfault")
+    assert row.status == "crashed"
+    assert "Segmentation fault" in row.reason
+    assert not operators.summary["ok"]
+
+
+def test_a_failed_export_is_repeated_without_measuring_again(operators):
+    calls = operators.msprof_calls()
+    assert ["export", calls[0][1]] in calls
+    assert operators.row("Add", "1000;1000").attempts == 1
+
+
+def test_cases_share_a_capture_and_each_start_has_a_fresh_directory(operators):
+    collected = [output for call, output in operators.msprof_calls() if call == "collect"]
+    # The first start, the one after the crash, and the second try of two cases.
+    assert len(collected) == len(set(collected)) == 3
+
+
+def test_the_kernel_that_really_ran_enters_the_mapping(operators):
+    database = Path(operators.summary["database"])
+    entry = yaml.safe_load((database / "op_mapping.yaml").read_text())["operator_mappings"]["aten.mm.default"]
+    assert (entry["kernel_type"], entry["origin"]) == ("MatMulV3", "observed")
+    assert "MatMulV2" in entry["alternate_kernel_types"]
+    assert [float(row["Average Duration(us)"]) for row in rows(database / "MatMulV3.csv")] == [5]
+
+
+def test_times_can_be_derived_again_from_the_kept_captures(operators, opledger):
+    result = opledger("derive", operators.summary["run_id"], "--store", operators.directory / "store", "--json")
+    derived = [case for case in result.json["cases"] if case["derived_us"]]
+    assert len(derived) == operators.summary["cases"]["ok"] == 5
+    assert all(case["derived_us"] == case["ledger_us"] for case in derived)
+
+
+@pytest.fixture(scope="module")
+def collectives(prefect, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("collectives")
+    sweep = {"ops": ["all_reduce", "all_to_all"], "bytes": [2000, 8000], "ranks": 2}
+    return run(directory, collectives=[sweep], env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")})
+
+
+def test_a_collective_counts_once_and_reports_its_slowest_rank(collectives):
+    assert collectives.summary["cases"] == {"ok": 4}
+    assert list(collectives.row("hcom_allReduce_", "4000").rank_median_us) == [5, 10]
+    table = rows(Path(collectives.summary["database"], "../../hccl/v8.5/hcom_allReduce_.csv"))
+    assert [list(row.values()) for row in table] == [
+        ["2000", "2", "DT_BF16", "2", "4.00", "0.50"],
+        ["8000", "2", "DT_BF16", "2", "10.00", "0.80"],
+    ]
+
+
+def test_a_taken_hccl_port_is_given_up_for_another(collectives):
+    taken, *_, last = (collectives.directory / "ports").read_text().split()
+    assert taken != last
+    assert set(collectives.ledger.attempts) == {1}
+
+
+def test_an_export_that_hangs_is_ended_and_repeated(prefect, tmp_path):
+    (tmp_path / "hang-export").touch()
+    outcome = run(tmp_path, [add(1000)], export_timeout=12)
+    assert outcome.row("Add").median_us == 3
+    assert [call for call, _ in outcome.msprof_calls()] == ["collect", "export"]
+
+
+def test_torch_npus_profiler_is_an_alternative_that_never_runs_under_msprof(prefect, tmp_path):
+    assert run(tmp_path, [add(1000)], profiler="torch_npu").row("Add").median_us == 3
+    assert not (tmp_path / "calls").exists()
+
+
+def test_event_mode_times_fractal_weights_without_a_profiler(prefect, tmp_path):
+    row = run(tmp_path, [{"kernel": "MatMulV2", "inputs": "bf16[16,64]; bf16[32,64]:nz"}], mode="event").row("MatMulV2")
+    assert (row.timing, row.median_us, row.input_formats) == ("event", 250, "ND;FRACTAL_NZ")
+    assert not (tmp_path / "calls").exists()
