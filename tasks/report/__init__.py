@@ -1,1 +1,15 @@
-"""The morning report."""
+"""One self-contained HTML page on the state of a store. See docs/report.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from opledger.core.finding import Finding
+from opledger.storage.store import Store
+from opledger.tasks.report.page import Page
+
+__all__ = ["write_report"]
+
+
+def write_report(store: Store, path: Path, findings: Sequence[Finding] = ()) -> None:
+    """`findings` are those that no run holds, such as a cluster that was down."""
+    Page.of(store, findings).write(path)

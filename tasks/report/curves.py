@@ -1,0 +1,121 @@
+"""Sorting a table's rows into curves: rows that differ in one size alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from opledger.core.collective import OPS, Collective
+from opledger.storage.columns import Integers
+from opledger.storage.lookup_rows import label, outline
+from opledger.storage.lookup_table import Table
+from opledger.tasks.diff import matched_rows
+from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
+
+MAX_CURVES = 1000
+MAX_POINTS = 400
+_SHOWN_TOGETHER = 6
+_LATENCY = Axis("", "us")
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    sizes: Integers
+    positions: Integers
+
+
+def curves_of(table: Table) -> list[Curve]:
+    """Every row is on one curve, which may have no other."""
+    # Rows with equal attributes share one object.
+    distinct = {id(attrs): attrs for attrs in table.attrs}
+    telling = [
+        name
+        for name in sorted(table.attr_names)
+        if name in table.needed or table.kernel in OPS or len({str(each.get(name)) for each in distinct.values()}) > 1
+    ]
+    outlines = {key: _outline_attrs(table, attrs, telling) for key, attrs in distinct.items()}
+    families: dict[str, list[list[int]]] = defaultdict(list)
+    for position, (inputs, attrs) in enumerate(zip(table.leading(table.compared or 0), table.attrs, strict=True)):
+        (template, sizes), (words, counts) = outline(inputs), outlines[id(attrs)]
+        families[template + words].append([position, *sizes, *counts])
+    return [curve for template, rows in families.items() for curve in _split(template, np.array(rows), table)]
+
+
+def _outline_attrs(table: Table, attrs: Mapping[str, Any], names: list[str]) -> tuple[str, list[int]]:
+    """As `outline` does for tensors. A collective's only size is its message's."""
+    template, sizes = "", []
+    for name in (name for name in names if name in attrs and not isinstance(attrs[name], list)):
+        value = attrs[name]
+        is_size = name == "message_bytes" if table.kernel in OPS else type(value) is int and abs(value) < 2**63
+        literal = f" {name}={'' if is_size else value}".replace("{", "{{").replace("}", "}}")
+        template += literal + "{}" * is_size
+        sizes += [value] * is_size
+    return template, sizes
+
+
+def _split(template: str, rows: Integers, table: Table) -> Iterator[Curve]:
+    """Along the size that gives the fewest curves. Axes that are equal in every row count as one."""
+    positions, sizes = rows[:, 0], pd.DataFrame(rows[:, 1:])
+    tied: dict[bytes, list[int]] = defaultdict(list)
+    for axis in range(sizes.shape[1]):
+        if sizes[axis].nunique() > 1 and sizes[axis].min() > 0:
+            tied[rows[:, axis + 1].tobytes()].append(axis)
+    if not tied:
+        yield from (Curve(table.label(at), np.ones(1, np.int64), np.array([at])) for at in positions.tolist())
+        return
+
+    def groups(axes: list[int]) -> list[Integers]:
+        others = [axis for axis in range(sizes.shape[1]) if axis not in axes]
+        return list(map(np.asarray, sizes.groupby(others).indices.values())) if others else [np.arange(len(rows))]
+
+    axes, members = min(((axes, groups(axes)) for axes in tied.values()), key=lambda choice: len(choice[1]))
+    for member in members:
+        ordered = member[np.argsort(rows[member, axes[0] + 1], kind="stable")]
+        cells = ["x" if axis in axes else size for axis, size in enumerate(rows[ordered[0], 1:].tolist())]
+        yield Curve(label(template.format(*cells), {}), rows[ordered, axes[0] + 1], positions[ordered])
+
+
+def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Chart]:
+    """Latency, and for a collective its bandwidth too."""
+    lines = [curve for curve in curves if len(curve.sizes) > 1]
+    if not lines:
+        return []
+    latency, spread = (table.rows[name].to_numpy() for name in ("latency_us", "spread"))
+    before = np.full(len(latency), np.nan)
+    if old:
+        matched = matched_rows(old, table)
+        before[matched["position_new"]] = matched["latency_us_old"]
+    series, drawn = [], []
+    for curve in thinned(lines, MAX_CURVES):
+        points = thinned(range(len(curve.sizes)), MAX_POINTS)
+        at = curve.positions[points]
+        spreads = rounded((100 * spread[at]).tolist(), 2) if np.isfinite(spread[at]).any() else []
+        earlier = rounded(before[at].tolist()) if (np.abs(before[at] - latency[at]) > 0).any() else []
+        name = curve.name.replace("message_bytes=x ", "")
+        series.append(Series(name, curve.sizes[points].tolist(), rounded(latency[at].tolist()), spreads, earlier))
+        drawn.append(at)
+    shown, whole = sum(map(len, drawn)), sum(len(curve.sizes) for curve in lines)
+    note = f"An even sample: {shown:,} of {whole:,} rows." if shown < whole else ""
+    x = Axis("message size", "bytes") if table.kernel in OPS else Axis("x")
+    chart = Chart(OPS.get(table.kernel, table.kernel), x, _LATENCY, series, note, len(series) > _SHOWN_TOGETHER)
+    if table.kernel not in OPS:
+        return [chart]
+
+    def rates(at: Integers, times: np.ndarray) -> list[float | None]:
+        return rounded(bus_gb_s(table, position, times[position]) for position in at.tolist())
+
+    bandwidths = [
+        replace(each, y=rates(at, latency), old=each.old and rates(at, before))
+        for each, at in zip(series, drawn, strict=True)
+    ]
+    return [chart, replace(chart, title=f"{chart.title}: bus bandwidth", y=Axis("GB/s", log=False), series=bandwidths)]
+
+
+def bus_gb_s(table: Table, position: int, latency_us: float) -> float:
+    """Bandwidth depends on neither the dtype nor the tier."""
+    size, ranks = (table.attrs[position][name] for name in ("message_bytes", "num_devices"))
+    return Collective(OPS[table.kernel], "int8", max(size, ranks), ranks, 0).bandwidths_gb_s(latency_us)[1]

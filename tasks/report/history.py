@@ -1,0 +1,84 @@
+"""A stack's runs: what they cost, and how far their times are from today's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opledger.core.stack import Stack
+from opledger.storage import ledger
+from opledger.storage.store import Store
+from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
+
+# The ledger is read for this many of the newest runs, and for as many spread over the older ones.
+RECENT_RUNS = 30
+_COLUMNS = ("case_id", "kernel_type", "source", "status", "median_us")
+
+
+@dataclass
+class PastRun:
+    """`rows` is None for a run whose part of the ledger was not read."""
+
+    id: str
+    manifest: Mapping[str, Any] = field(default_factory=dict)
+    parts: list[Path] = field(default_factory=list)
+    rows: pa.Table | None = None
+
+    @property
+    def started(self) -> datetime:
+        return datetime.strptime(self.id[:15], "%Y%m%dT%H%M%S").replace(tzinfo=timezone.utc)
+
+    @property
+    def statuses(self) -> Counter[str]:
+        counts = pc.value_counts(self.rows["status"]).to_pylist() if self.rows else []
+        return Counter({each["values"]: each["counts"] for each in counts})
+
+
+def past_runs(store: Store, stack: Stack, manifests: Mapping[str, Mapping[str, Any]]) -> list[PastRun]:
+    """Oldest first."""
+    parts: dict[str, list[Path]] = defaultdict(list)
+    for path in ledger.parts(store, stack):
+        parts[path.name.partition(".")[0]].append(path)
+    runs = [PastRun(name, manifests.get(name, {}), parts[name]) for name in sorted({*parts, *manifests})]
+    for run in [*thinned(runs[:-RECENT_RUNS], RECENT_RUNS), *runs[-RECENT_RUNS:]]:
+        run.rows = ledger.read(run.parts, _COLUMNS)
+    return runs
+
+
+def history_charts(runs: list[PastRun], latest: pa.Table) -> list[Chart]:
+    date = Axis("", "date", log=False)
+    charts = []
+    drift = _drift(runs, latest)
+    if len(drift.x) > 1:
+        note = (
+            "Each run's times as a share of the same cases' newest: the median, and a band as wide as the middle half."
+        )
+        charts.append(Chart("Latency against today's", date, Axis("", "percent", log=False), [drift], note))
+    timed = [run for run in runs if run.manifest.get("worker_seconds")]
+    if len(timed) > 1:
+        cost = Series("", [run.started.timestamp() for run in timed], [run.manifest["worker_seconds"] for run in timed])
+        charts.append(Chart("Device time of each run", date, Axis("", "seconds", log=False), [cost]))
+    return charts
+
+
+def _drift(runs: list[PastRun], latest: pa.Table) -> Series:
+    today = latest.select(["case_id", "median_us"]).filter(pc.equal(latest["source"], "microbench")).combine_chunks()
+    times, medians, spreads = [], [], []
+    for run in runs:
+        if not run.rows:
+            continue
+        good = pc.and_(pc.equal(run.rows["status"], "ok"), pc.equal(run.rows["source"], "microbench"))
+        rows = run.rows.filter(good)
+        newest = today["median_us"].take(pc.index_in(rows["case_id"], today["case_id"]))
+        if len(ratios := pc.divide(rows["median_us"], newest).drop_null()):
+            low, median, high = np.quantile(ratios.to_numpy(), [0.25, 0.5, 0.75])
+            times.append(run.started.timestamp())
+            medians.append(100 * median)
+            spreads.append(100 * (high - low) / median)
+    return Series("", times, rounded(medians), rounded(spreads, 2))

@@ -1,0 +1,158 @@
+"""Gathering the page from a store, and writing it."""
+
+import base64
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from opledger.core.finding import Finding, passed
+from opledger.core.measurement import FAILURES
+from opledger.core.stack import Stack
+from opledger.storage import ledger, snapshots
+from opledger.storage.files import replacing
+from opledger.storage.lookup_tables import Tables, stack_directories
+from opledger.storage.runs import run_directories
+from opledger.storage.store import Store
+from opledger.tasks.demand import Trace
+from opledger.tasks.diff_sides import Side
+from opledger.tasks.report.attention import Concern, concerns_of, reported_runs, run_findings
+from opledger.tasks.report.baseline import Baseline, previous_version
+from opledger.tasks.report.history import PastRun, past_runs
+from opledger.tasks.report.stack import StackReport
+
+_PACKAGE = "opledger.tasks.report"
+
+
+@dataclass(frozen=True)
+class Page:
+    """`runs` are those that the verdict is about."""
+
+    snapshot: str | None
+    stacks: list[StackReport]
+    runs: list[PastRun]
+    concerns: list[Concern]
+
+    @classmethod
+    def of(
+        cls, store: Store, findings: Sequence[Finding], against: Side | None = None, traces: Sequence[Trace] = ()
+    ) -> "Page":
+        manifests: dict[Stack, dict[str, Any]] = defaultdict(dict)
+        for directory in run_directories(store):
+            if "stack" in (manifest := directory.read("manifest")):
+                manifests[Stack.parse(manifest["stack"])][directory.id] = manifest
+        snapshot = snapshots.current(store)
+        directories = stack_directories(store.snapshots / snapshot) if snapshot else {}
+        stacks = []
+        for stack in sorted({*ledger.stacks(store), *manifests, *map(Stack.parse, directories)}):
+            published = Tables(directories[str(stack)]) if str(stack) in directories else None
+            baseline = published and (
+                _chosen(against, stack, published) if against else previous_version(store, str(stack), published)
+            )
+            runs = past_runs(store, stack, manifests[stack])
+            stacks.append(StackReport(store, stack, runs, published, baseline, traces))
+        stacks.sort(key=lambda each: each.last_run.id if each.last_run else "", reverse=True)
+        started = (run.started for each in stacks for run in each.runs if run.manifest.get("kind") == "run")
+        newest = max(started, default=datetime.now(timezone.utc))
+        by_stack, reported = {}, []
+        for each in stacks:
+            runs = reported_runs(each.runs, newest)
+            own = [finding for run in runs for finding in run_findings(store, run)]
+            by_stack[str(each.stack)] = [*own, *each.findings([run.id for run in runs])]
+            reported += runs
+        known = {finding for own in by_stack.values() for finding in own}
+        by_stack[""] = [finding for finding in findings if finding not in known]
+        if not snapshot:
+            by_stack[""].append(Finding("unpublished", "error", "the store has no published database"))
+        return cls(snapshot, stacks, reported, concerns_of(by_stack))
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for concern in self.concerns for finding in concern.findings]
+
+    @property
+    def ok(self) -> bool:
+        return passed(self.findings)
+
+    @property
+    def level(self) -> str:
+        """The worst severity."""
+        return self.concerns[0].severity if self.concerns else "info"
+
+    @property
+    def verdict(self) -> str:
+        counts = Counter(finding.severity for finding in self.findings)
+        errors, warnings = _counted(counts["error"], "error"), _counted(counts["warning"], "warning")
+        verdicts = {"error": f"Needs attention: {errors}", "warning": f"No errors, {warnings}", "info": "All clear"}
+        return verdicts[self.level]
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return sum((run.statuses for run in self.runs), Counter[str]())
+
+    def write(self, path: Path) -> None:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(_PACKAGE, "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+        )
+        environment.policies["json.dumps_function"] = partial(json.dumps, default=vars, separators=(",", ":"))
+        environment.filters |= {"number": _number, "percent": _percent, "counted": _counted, "duration": _duration}
+        environment.globals["FAILURES"] = FAILURES
+        script, style = (
+            files(_PACKAGE).joinpath(name).read_text(encoding="utf-8") for name in ("charts.js", "page.css")
+        )
+        html = environment.get_template("page.html").render(
+            page=self,
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            style=style,
+            written=datetime.now(timezone.utc),
+            version=version("opledger"),
+        )
+        with replacing(path) as scratch:
+            # A worker's error message may quote bytes that are no text.
+            scratch.write_text(html, encoding="utf-8", errors="replace")
+
+
+def _chosen(against: Side, stack: Stack, published: Tables) -> Baseline | None:
+    name = next(iter(against.stacks)) if against.one_stack else str(stack)
+    if against.stacks.get(name, published.directory) == published.directory:
+        return None
+    # A directory's path means nothing to those who are sent the page.
+    origin = against.origin if against.origin.startswith("snapshot ") else "another database"
+    return Baseline(origin if name == str(stack) else name, against.stacks[name])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _number(value: float | None) -> str:
+    """Whole numbers in full, and others to about three digits."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
+
+
+def _percent(fraction: float | None, sign: str = "") -> str:
+    return "" if fraction is None else f"{fraction:{sign},.1%}"
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
