@@ -26,7 +26,7 @@ def publish(store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> 
         run.record_journaled()
         run.close()
     if not opened.measurements.exists():
-        raise InputError(f"{opened.root} holds no measurements; `opledger run` or `opledger import` adds some")
+        raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
     publication = publishing.publish(opened)
     databases = {str(opened.database / str(stack)): rows for stack, rows in publication.rows.items()}
     ok = publication.snapshot is not None

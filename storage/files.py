@@ -1,5 +1,6 @@
 """Writing files so that a reader, or a crash, never sees half of one."""
 
+import errno
 import fcntl
 import json
 import os
@@ -9,19 +10,36 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from opledger.core.errors import OpledgerError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a full disk. The system's own error names no file when a write fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OpledgerError(
+            f"the disk is full at {path}; what was written before is intact, so free some space and repeat the command"
+        ) from error
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` once written. Its leading dot hides it from Parquet readers."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid4().hex[:8]}")
-    try:
-        yield scratch
-        sync(scratch)
-        scratch.replace(path)
-        sync(path.parent)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            if not scratch.is_symlink():
+                sync(scratch)
+            scratch.replace(path)
+            sync(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -40,7 +58,9 @@ def sync(path: Path) -> None:
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Holds a lock that ends with this process. Without `wait`, raises BlockingIOError if another has it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+    with file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from opledger.core.case import CASE_COLUMNS
+from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.files import replacing
@@ -16,7 +19,7 @@ from opledger.storage.store import Store
 
 COLUMNS = (
     *("run_id", "case_id", *CASE_COLUMNS, "source", "status", "measured_at", "operator_version", "bytes_moved"),
-    *("sample_count", "median_us", "mean_us", "std_us", "spread", "timing", "cache", "ranks"),
+    *("sample_count", "median_us", "mean_us", "std_us", "spread", "flops", "timing", "cache", "ranks"),
     *("launched_kernels", "core_type", "op_state", "counters"),
     *("device_name", "driver", "libraries", "grid", "opledger_version"),
 )
@@ -32,12 +35,7 @@ def latest(store: Store, stack: Stack) -> pa.Table:
     """
     parts = {path.name: path for path in ledger.parts(store, stack)}
     index = store.root / "index" / f"{stack}.parquet"
-    table, covered = ledger.read([], COLUMNS), set[str]()
-    if index.exists():
-        cached = pq.read_table(index)
-        names = set(json.loads(cached.schema.metadata[_COVERED]))
-        if names <= parts.keys() and cached.column_names == list(COLUMNS):
-            table, covered = cached.replace_schema_metadata(), names
+    table, covered = _read_index(index, set(parts))
     pending: list[pa.Table] = []
     seen = len(table)
     for batch in ledger.batches([path for name, path in parts.items() if name not in covered], COLUMNS):
@@ -47,9 +45,20 @@ def latest(store: Store, stack: Stack) -> pa.Table:
             table, pending = _newest([table, *pending]), []
     table = _newest([table, *pending])
     if covered != parts.keys() and seen > len(table) * 1.5 and seen > 10_000:
-        with replacing(index) as scratch:
-            pq.write_table(table.replace_schema_metadata({_COVERED: json.dumps(sorted(parts))}), scratch)
+        # A reader may have no right to write here, or no room.
+        with suppress(OSError, OpledgerError), replacing(index) as scratch:
+            described = table.replace_schema_metadata({_COVERED: json.dumps(sorted(parts))})
+            pq.write_table(described, scratch, write_page_checksum=True)
     return table
+
+
+def _read_index(index: Path, parts: set[str]) -> tuple[pa.Table, set[str]]:
+    """Its rows and the parts that they cover. Nothing, if it is absent, damaged or covers a part that is gone."""
+    with suppress(OSError, ValueError, KeyError), pq.ParquetFile(index, page_checksum_verification=True) as file:
+        covered = set(json.loads((file.schema_arrow.metadata or {})[_COVERED]))
+        if covered <= parts and file.schema_arrow.names == list(COLUMNS):
+            return file.read().replace_schema_metadata(), covered
+    return ledger.read([], COLUMNS), set()
 
 
 def _newest(tables: Iterable[pa.Table]) -> pa.Table:

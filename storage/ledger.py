@@ -78,9 +78,10 @@ def _row(measurement: Measurement) -> dict[str, Any]:
 def append(store: Store, stack: Stack, run_id: str, table: pa.Table) -> None:
     """Adds one part to a run, whole or not at all. A run has one writer at a time."""
     if table.num_rows:
-        path = store.measurements / str(stack) / f"{run_id}.{len(parts(store, stack, run_id)):04d}.parquet"
-        with replacing(path) as scratch:
-            pq.write_table(table, scratch, compression="zstd", row_group_size=65536)
+        # Not their count: an earlier part may have been moved away as damaged.
+        number = 1 + max((int(path.suffixes[-2][1:]) for path in parts(store, stack, run_id)), default=-1)
+        with replacing(store.measurements / str(stack) / f"{run_id}.{number:04d}.parquet") as scratch:
+            pq.write_table(table, scratch, compression="zstd", row_group_size=65536, write_page_checksum=True)
 
 
 def stacks(store: Store) -> list[Stack]:
@@ -94,7 +95,7 @@ def parts(store: Store, stack: Stack, run_id: str = "[!.]*") -> list[Path]:
 def batches(paths: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:
     for path in paths:
         try:
-            with pq.ParquetFile(path) as file:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 written = int((file.schema_arrow.metadata or {}).get(_VERSION_KEY, 0))
                 if written != FORMAT_VERSION:
                     raise InputError(f"{path} has ledger format {written}, not {FORMAT_VERSION}; upgrade opledger")

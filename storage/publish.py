@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,13 @@ from opledger.storage import ledger, snapshots
 from opledger.storage.collective_tables import collective_tables
 from opledger.storage.kernel_tables import kernel_tables, ran_as
 from opledger.storage.latest import latest
+from opledger.storage.lookup_origins import origins_set_aside
 from opledger.storage.mapping import FILE_NAME, Evidence, References, mapping_for, render, simulator_grid
 from opledger.storage.mapping_checks import contract_findings, coverage_findings
-from opledger.storage.store import Store
+from opledger.storage.store import Overtaken, Store
+
+# Each lost race is one that another publisher won, so this many publishers can start at once.
+_RACES = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class Publication:
 
 
 def publish(store: Store, references: References) -> Publication:
+    """A publisher that another machine overtakes starts again, with that machine's measurements too."""
+    for _ in range(_RACES - 1):
+        with suppress(Overtaken):
+            return _attempt(store, references)
+    return _attempt(store, references)
+
+
+def _attempt(store: Store, references: References) -> Publication:
     with snapshots.drafting(store) as draft:
         findings: list[Finding] = []
         counts: dict[Stack, int] = {}
@@ -109,9 +123,9 @@ def _shared_grid(pooled: pa.Table, mappings: list[dict[str, Any]]) -> list[int]:
 def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, findings: list[Finding]) -> int:
     """Writes a stack's communication tables and its mapping. Returns the tables' rows."""
     directory.mkdir(parents=True, exist_ok=True)
-    shared = (directory / mapping["communication_data_ref"]).resolve()
+    shared = Path(os.path.normpath(directory / mapping["communication_data_ref"]))
     tables = collective_tables(collectives, mapping["grid_shape"], mapping.get("dispatch_overhead_us", {}), findings)
-    rows = sum(_write(shared, kernel, table, quoting="none") for kernel, table in tables)
+    rows = sum(_write(shared, kernel, table, quoting="none") for kernel, table in origins_set_aside(tables, shared))
     (directory / FILE_NAME).write_text(render(mapping), encoding="utf-8")
     findings += contract_findings(mapping, FILE_NAME)
     with_data = {path.stem for folder in (directory, shared) for path in folder.glob("*.csv")}

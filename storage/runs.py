@@ -1,6 +1,8 @@
 """A run's directory: its manifest, plan, journal and findings."""
 
+import fcntl
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,8 +11,11 @@ from typing import Any
 
 from opledger.core.finding import Finding
 from opledger.core.stack import is_safe_name
-from opledger.storage.files import locked, replacing, write_json
+from opledger.storage.files import locked, replacing, write_json, writing
 from opledger.storage.store import Store
+
+# In a shared store's working copy, this file marks a run that another machine made.
+ELSEWHERE = ".elsewhere"
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,9 @@ class RunDirectory:
         return self.path.name
 
     def owned(self) -> AbstractContextManager[None]:
-        """Raises BlockingIOError while the run's process lives."""
+        """Raises BlockingIOError while the run's process lives, and for a run that another machine made."""
+        if (self.path / ELSEWHERE).exists():
+            raise BlockingIOError(f"run {self.id} belongs to another machine")
         return locked(self.path / ".lock", wait=False)
 
     def read(self, name: str) -> Any:
@@ -47,11 +54,20 @@ class RunDirectory:
                 scratch.write_text(files[name], encoding="utf-8")
 
     def append_to_journal(self, record: dict[str, Any]) -> None:
-        with (self.path / "journal.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        path, line = self.path / "journal.jsonl", (json.dumps(record) + "\n").encode()
+        with writing(path), path.open("ab", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            end = file.seek(0, os.SEEK_END)
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:
+                # Another device's thread may find room again, and its line must not continue this one.
+                file.truncate(end)
+                raise
 
     def recover_journal(self) -> list[dict[str, Any]]:
-        """The whole lines. A last line that a kill or a full disk cut short is removed."""
+        """The whole lines. A last line that a kill cut short is removed."""
         with (self.path / "journal.jsonl").open("a+b") as file:
             file.seek(0)
             whole = file.read().rpartition(b"\n")[0]

@@ -2,17 +2,38 @@
 
 import hashlib
 import json
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Protocol
 
 from opledger.core.errors import InputError, OpledgerError
-from opledger.storage.files import locked, replacing, sync, write_json
-from opledger.storage.store import Store
+from opledger.storage.files import replacing, sync, write_json, writing
+from opledger.storage.store import History, Overtaken, Store
 
 MANIFEST = "manifest.json"
+NAME = re.compile(r"[0-9a-f]{12}")
+
+
+class DamagedSnapshot(OpledgerError):
+    def __init__(self, snapshot: str, file: str) -> None:
+        super().__init__(
+            f"snapshot {snapshot} is damaged: {file} is missing or does not match its checksum; "
+            "`opledger publish` writes the database again"
+        )
+
+
+class Source(Protocol):
+    """Somewhere that snapshots can be read from."""
+
+    def head(self) -> tuple[str | None, History]:
+        """The current snapshot, and the history."""
+
+    def read(self, snapshot: str, file: str) -> bytes | None:
+        """None if there is no such file."""
 
 
 def checksums(directory: Path) -> dict[str, str]:
@@ -22,18 +43,81 @@ def checksums(directory: Path) -> dict[str, str]:
 
 def altered_files(snapshot: Path) -> list[str]:
     """The files that were changed, added or removed since the snapshot was made."""
-    recorded = json.loads((snapshot / MANIFEST).read_bytes())["files"]
+    try:
+        recorded = json.loads((snapshot / MANIFEST).read_bytes())["files"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return [MANIFEST]
     return sorted({name for name, _ in recorded.items() ^ checksums(snapshot / "database").items()})
+
+
+def listed_files(source: Source, snapshot: str) -> dict[str, str]:
+    """Each file's checksum. The snapshot's name is the checksum of this list."""
+    try:
+        files = dict(json.loads(source.read(snapshot, MANIFEST) or b"")["files"])
+    except (ValueError, KeyError, TypeError):
+        raise DamagedSnapshot(snapshot, MANIFEST) from None
+    if _name_of(files) != snapshot or any({"", ".."} & set(file.split("/")) for file in files):
+        raise DamagedSnapshot(snapshot, MANIFEST)
+    return files
+
+
+def copy_verified(source: Source, snapshot: str, file: str, checksum: str, database: Path) -> None:
+    content = source.read(snapshot, f"database/{file}")
+    if content is None or hashlib.sha256(content).hexdigest() != checksum:
+        raise DamagedSnapshot(snapshot, file)
+    (database / file).parent.mkdir(parents=True, exist_ok=True)
+    (database / file).write_bytes(content)
 
 
 def current(store: Store) -> str | None:
     return store.database.readlink().parent.name if store.database.is_symlink() else None
 
 
-def history(store: Store) -> list[dict[str, str]]:
+def history(store: Store) -> History:
     """`snapshot` and `published_at` of each snapshot, in the order in which they were last published."""
     path = store.snapshots / "history.json"
-    return list(json.loads(path.read_bytes())) if path.exists() else []
+    try:
+        return list(json.loads(path.read_bytes())) if path.exists() else []
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}); restore it, or remove it to start a new history") from error
+
+
+@contextmanager
+def scratch_in(parent: Path) -> Iterator[Path]:
+    """An empty database for whoever holds the lock on `parent`. It is thrown away unless it is sealed."""
+    draft = parent / ".draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        with writing(parent):
+            (draft / "database").mkdir(parents=True)
+            yield draft / "database"
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def seal(database: Path, name: str, files: Mapping[str, str], target: Path) -> None:
+    """Moves a scratch database into place, read-only and safely on disk."""
+    write_json(database.parent / MANIFEST, {"format_version": 1, "snapshot": name, "files": files})
+    for path in database.parent.rglob("*"):
+        if path.is_file():
+            path.chmod(0o444)
+        sync(path)
+    database.parent.rename(target)
+    sync(target.parent)
+
+
+def set_aside_if_edited(snapshot: Path) -> Path | None:
+    """Someone may have edited it through the link. Their edits are kept, under the name that this returns."""
+    if not snapshot.exists() or not altered_files(snapshot):
+        return None
+    return snapshot.rename(f"{snapshot}.edited-{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
+
+
+def discard(snapshot: Path) -> None:
+    """In one step, so that a kill never leaves part of a snapshot under its name."""
+    doomed = snapshot.with_name(".discarded")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(snapshot.rename(doomed), ignore_errors=True)
 
 
 @contextmanager
@@ -41,71 +125,88 @@ def drafting(store: Store) -> Iterator[Path]:
     """The single writer's empty directory. It is thrown away unless it is committed."""
     if store.database.exists() and not store.database.is_symlink():
         raise InputError(f"{store.database} must be opledger's own link; move that directory away, and import it")
-    draft = store.snapshots / ".draft"
-    with locked(store.snapshots / ".lock"):
-        shutil.rmtree(draft, ignore_errors=True)
-        (draft / "database").mkdir(parents=True)
-        try:
-            yield draft / "database"
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    with store.sole_writer(), scratch_in(store.snapshots) as database:
+        yield database
 
 
 def commit(store: Store, database: Path) -> str:
     """Makes a draft current. A snapshot is named after its content, so equal drafts are one snapshot."""
-    files = checksums(database)
-    name = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:12]
-    target = store.snapshots / name
-    write_json(database.parent / MANIFEST, {"format_version": 1, "snapshot": name, "files": files})
-    if target.exists() and altered_files(target):
-        # Someone edited it through the link. Their edits are set aside, not destroyed.
-        target.rename(target.with_name(f"{name}.edited-{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"))
-    if not target.exists():
-        for path in database.parent.rglob("*"):
-            if path.is_file():
-                path.chmod(0o444)
-            sync(path)
-        database.parent.rename(target)
-    if current(store) != name:
+    files, entries = checksums(database), history(store)
+    name = _name_of(files)
+    set_aside_if_edited(store.snapshots / name)
+    if not (store.snapshots / name).exists():
+        seal(database, name, files, store.snapshots / name)
+    if current(store) != name or name not in names(entries):
         entry = {"snapshot": name, "published_at": datetime.now(timezone.utc).isoformat(timespec="seconds")}
-        write_json(store.snapshots / "history.json", [*(e for e in history(store) if e["snapshot"] != name), entry])
-        _switch(store, name)
+        entries = [*(each for each in entries if each["snapshot"] != name), entry]
+    store.announce(name, entries)
+    install(store, name, entries)
     return name
 
 
 def roll_back(store: Store, to: str | None = None) -> str:
     """Makes the named snapshot current, or the one published before the current one."""
     if not history(store):
-        raise InputError(f"{store.root} has no snapshot; run `opledger run` or `opledger publish` first")
-    with locked(store.snapshots / ".lock"):
-        names = [entry["snapshot"] for entry in history(store) if (store.snapshots / entry["snapshot"]).exists()]
+        raise InputError(f"{store.location} has no snapshot; run `opledger run` or `opledger publish` first")
+    with store.sole_writer():
+        known, now = names(history(store)), current(store)
         if to is None:
-            now = current(store)
-            earlier = names[: names.index(now)] if now in names else names
+            earlier = known[: known.index(now)] if now in known else known
             if not earlier:
                 raise InputError(f"the current snapshot, {now}, is the oldest; there is nothing to go back to")
             to = earlier[-1]
-        if to not in names:
-            raise InputError(f"there is no snapshot {to!r}; the newest are {', '.join(reversed(names[-5:]))}")
+        require_among(known, to)
         if altered := altered_files(store.snapshots / to):
             raise OpledgerError(
                 f"snapshot {to} no longer matches its checksums ({altered[0]}); choose another with --to"
             )
-        _switch(store, to)
+        try:
+            store.announce(to, history(store))
+        except Overtaken:
+            raise Overtaken(
+                "nothing was rolled back: another machine published meanwhile; see `opledger rollback --list`"
+            ) from None
+        install(store, to, history(store))
         return to
-
-
-def _switch(store: Store, name: str) -> None:
-    with replacing(store.database) as link:
-        link.symlink_to(Path(store.snapshots.name, name, "database"))
 
 
 def prune(store: Store, keep: int) -> None:
     """Removes all but the newest `keep` snapshots and the current one."""
-    with locked(store.snapshots / ".lock"):
-        entries = history(store)
-        old = [entry for entry in entries[:-keep] if entry["snapshot"] != current(store)]
-        if old:
-            write_json(store.snapshots / "history.json", [entry for entry in entries if entry not in old])
-        for entry in old:
-            shutil.rmtree(store.snapshots / entry["snapshot"], ignore_errors=True)
+    if len(history(store)) <= keep:
+        return
+    with store.sole_writer():
+        entries, now = history(store), current(store)
+        kept = [entry for entry in entries if entry in entries[-keep:] or entry["snapshot"] == now]
+        if now and kept != entries:
+            store.announce(now, kept)
+            install(store, now, kept)
+            sweep(store)
+
+
+def install(store: Store, name: str, entries: History) -> None:
+    if entries != history(store):
+        write_json(store.snapshots / "history.json", entries)
+    if name != current(store):
+        with replacing(store.database) as link:
+            link.symlink_to(Path(store.snapshots.name, name, "database"))
+
+
+def sweep(store: Store) -> None:
+    """Removes the snapshots that the history does not name: pruned ones, and those of publications cut short."""
+    kept = names(history(store))
+    for path in store.snapshots.iterdir():
+        if NAME.fullmatch(path.name) and path.name not in kept:
+            discard(path)
+
+
+def names(entries: History) -> list[str]:
+    return [entry["snapshot"] for entry in entries]
+
+
+def require_among(known: list[str], name: str) -> None:
+    if name not in known:
+        raise InputError(f"there is no snapshot {name!r}; the newest are {', '.join(reversed(known[-5:]))}")
+
+
+def _name_of(files: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,17 +1,19 @@
 """Publishing a store, and pruning what it no longer needs."""
 
-import shutil
-import time
+import logging
 from typing import Any
 
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.storage import publish as writer
 from opledger.storage import snapshots
 from opledger.storage.latest import latest
 from opledger.storage.mapping import References, mapping_for, reference
-from opledger.storage.store import Store
+from opledger.storage.store import Overtaken, Store, StoreUnreachable
 from opledger.tasks.config import Keep
+
+log = logging.getLogger(__name__)
 
 
 def references() -> References:
@@ -25,10 +27,15 @@ def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
 
 
 def publish(store: Store, keep: Keep | None = None) -> writer.Publication:
-    publication = writer.publish(store, references())
+    """An unreachable store is a finding, so that a run that meets one still ends in order."""
+    try:
+        publication = writer.publish(store, references())
+    except StoreUnreachable as error:
+        return writer.Publication(None, {}, [Finding("store", "error", f"nothing was published: {error}")])
     if keep:
-        snapshots.prune(store, keep.snapshots)
-        for captures in store.runs.glob("*/captures"):
-            if time.time() - captures.stat().st_mtime > keep.captures:
-                shutil.rmtree(captures, ignore_errors=True)
+        try:
+            store.prune_captures(keep.captures)
+            snapshots.prune(store, keep.snapshots)
+        except (StoreUnreachable, Overtaken) as error:
+            log.info("pruning is left to the next publication: %s", error)
     return publication

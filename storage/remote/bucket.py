@@ -1,0 +1,176 @@
+"""The objects under a store's URL. Errors leave here in our own words, because a library's may quote a secret."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+from uuid import uuid4
+
+import aiohttp
+from aiobotocore.session import AioSession
+from botocore import exceptions
+from s3fs import S3FileSystem
+
+from opledger.core.errors import InputError, OpledgerError
+from opledger.storage.store import Overtaken, StoreUnreachable
+
+_Item = TypeVar("_Item")
+
+_CONFIG = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
+_ATTEMPTS, _TRANSFERS = 3, 8
+_NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+@dataclass(frozen=True)
+class Entry:
+    etag: str
+    modified_at: float
+
+
+class Bucket:
+    """Names are relative to the store. A missing object raises FileNotFoundError."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._root, self._server = url, url.removeprefix("s3://"), "its server"
+        # Their debug lines hold signed requests and session tokens.
+        for library in ("botocore", "aiobotocore", "s3fs"):
+            logging.getLogger(library).setLevel(logging.WARNING)
+        try:
+            session = AioSession()
+            if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+                session.get_component("credential_provider").remove("iam-role")
+            # Without concurrency inside a file, a read is one request, and an object being replaced comes whole.
+            self._fs = S3FileSystem(
+                session=session,
+                config_kwargs=_CONFIG,
+                max_concurrency=1,
+                use_listings_cache=False,
+                skip_instance_cache=True,
+            )
+            self._fs.retries = _ATTEMPTS
+            address = urlsplit(self._fs.s3.meta.endpoint_url)
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise InputError(
+                f"the S3 settings for {url} are not usable ({type(error).__name__}); "
+                f"check AWS_ENDPOINT_URL, which starts with https:// or http://, and {_KEYS}"
+            ) from None
+        self._server = address.netloc.rpartition("@")[2]
+        self.identity = f"{self._server}{address.path.rstrip('/')}/{self._root}"
+
+    def list(self, prefix: str) -> dict[str, Entry]:
+        """Leaves out folders' markers and hidden names. So no name leads out of a directory."""
+        with self._explained():
+            found = self._fs.find(self._root, prefix=prefix, detail=True)
+        named = ((key.removeprefix(f"{self._root}/"), info) for key, info in found.items())
+        return {
+            name: Entry(info["ETag"].strip('"'), info["LastModified"].timestamp())
+            for name, info in named
+            if all(part and not part.startswith(".") for part in name.split("/"))
+        }
+
+    def read(self, name: str) -> bytes:
+        with self._explained():
+            return bytes(self._fs.cat_file(self._key(name)))
+
+    def download(self, name: str, path: Path) -> None:
+        with self._explained():
+            self._fs.get_file(self._key(name), str(path))
+
+    def upload(self, path: Path, name: str) -> None:
+        with self._explained():
+            self._fs.put_file(str(path), self._key(name))
+
+    def write(self, name: str, content: bytes, **condition: str) -> str:
+        """Returns the new ETag."""
+        with self._explained():
+            answer = self._fs.pipe_file(self._key(name), content, **condition) or self._fs.info(self._key(name))
+        return str(answer["ETag"]).strip('"')
+
+    def swap(self, name: str, content: bytes, etag: str | None) -> str:
+        """Writes only over the version with that ETag, or with None only where nothing is. Else raises Overtaken."""
+        try:
+            return self.write(name, content, **({"IfMatch": f'"{etag}"'} if etag else {"mode": "create"}))
+        except FileNotFoundError:
+            raise Overtaken(f"{self.url}/{name} was removed meanwhile") from None
+
+    def copy(self, source: str, target: str) -> None:
+        with self._explained():
+            self._fs.cp_file(self._key(source), self._key(target))
+
+    def remove(self, names: Iterable[str]) -> None:
+        def one(name: str) -> None:
+            with suppress(FileNotFoundError), self._explained():
+                self._fs.rm_file(self._key(name))
+
+        in_parallel(one, names)
+
+    def require_conditional_writes(self) -> None:
+        """Some servers accept the conditions and ignore them. There, publishers would undo each other unnoticed."""
+        name = f"snapshots/.probe-{uuid4().hex}"
+        first = self.write(name, b"first")
+        try:
+            outcomes = [self._swaps(name, etag) for etag in (None, "0" * 32, first)]
+        finally:
+            self.remove([name])
+        if outcomes != [False, False, True]:
+            raise self._unfit()
+
+    def _swaps(self, name: str, etag: str | None) -> bool:
+        with suppress(Overtaken):
+            return bool(self.swap(name, b"second", etag))
+        return False
+
+    def _unfit(self) -> InputError:
+        return InputError(
+            f"{self._server} does not honour conditional writes (If-Match and If-None-Match), "
+            f"which keep two publishers apart; put {self.url} on a server that does"
+        )
+
+    def _key(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_NETWORK_ERRORS, aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            raise self._unreachable(type(error).__name__) from None
+        except exceptions.NoCredentialsError:
+            raise InputError(f"there are no credentials for {self.url}; set {_KEYS}") from None
+        except exceptions.BotoCoreError as error:
+            raise InputError(f"{self.url} cannot be used ({type(error).__name__}); check {_KEYS}") from None
+        except (exceptions.ClientError, OSError) as error:
+            # s3fs turns a server's answer into an OSError. Any other OSError is about this machine's disk.
+            answer = error if isinstance(error, exceptions.ClientError) else error.__cause__
+            if not isinstance(answer, exceptions.ClientError):
+                raise
+            status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            raise self._refusal(status, answer.response["Error"].get("Code") or str(status)) from None
+
+    def _refusal(self, status: int, code: str) -> OpledgerError | OSError:
+        if code == "NoSuchBucket":
+            return InputError(f"{self._server} has no bucket {self._root.partition('/')[0]}; create it first")
+        if status == 404:
+            return FileNotFoundError(f"{self.url} lacks an object that it had a moment ago; try again")
+        if status in (409, 412):
+            return Overtaken(f"other machines keep changing {self.url}; try again")
+        if status == 501:
+            return self._unfit()
+        if status >= 500 or status in (408, 429) or code == "RequestTimeout":
+            return self._unreachable(code)
+        return InputError(f"{self._server} refuses access to {self.url} ({code}); check {_KEYS}, and their rights")
+
+    def _unreachable(self, cause: str) -> StoreUnreachable:
+        return StoreUnreachable(f"{self.url} cannot be reached at {self._server} ({cause})")
+
+
+def in_parallel(transfer: Callable[[_Item], object], items: Iterable[_Item]) -> None:
+    """The first failure cancels the transfers that have not begun."""
+    with ThreadPoolExecutor(_TRANSFERS) as pool:
+        list(pool.map(transfer, items))
