@@ -1,5 +1,54 @@
 """`opledger accept`."""
 
+from typing import Annotated
+
 import typer
 
+from opledger.cli.options import DEFAULT_STORE, AnyStackOption, JsonOption, OperatorsOption, StoreOption
+from opledger.cli.output import out, print_findings, print_json, print_table
+
 commands = typer.Typer()
+
+_TIMES = ("published_us", "held_us")
+
+
+@commands.command()
+def accept(
+    case_ids: Annotated[list[str] | None, typer.Argument(metavar="[CASE_ID]...", help="The cases to accept.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Accept every value that is held back.")] = False,
+    operator: OperatorsOption = None,
+    stack: AnyStackOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Publish values that were held back as suspect. Without ids, --operator or --all, list them."""
+    from opledger.storage.store import Store
+    from opledger.tasks.economy import accept as accepting
+    from opledger.tasks.publish import publish
+
+    opened = Store.at(store)
+    held = accepting.held_back(opened, stack, case_ids or (), operator or ())
+    publication = None
+    if held and (case_ids or operator or everything):
+        accepting.accept(opened, held)
+        publication = publish(opened)
+    snapshot, cases = publication and publication.snapshot, [each.to_json() for each in held]
+    errors = [each for each in publication.findings if each.severity == "error"] if publication else []
+    if as_json:
+        listed = {"accepted": cases, "held": []} if publication else {"accepted": [], "held": cases}
+        print_json({"ok": not errors, **listed, "snapshot": snapshot, "findings": [each.to_json() for each in errors]})
+    elif not held:
+        out.print("nothing is held back")
+    else:
+        for name in dict.fromkeys(case["stack"] for case in cases):
+            out.print(name)
+            rows = (
+                [case["case_id"], case["case"], *(f"{case[key]:.2f}" if case[key] else "" for key in _TIMES)]
+                for case in cases
+                if case["stack"] == name
+            )
+            print_table(["id", "case", "old us", "new us"], rows)
+        print_findings(errors)
+        done = f"accepted {len(held)}; snapshot: {snapshot or 'not published'}"
+        out.print(done if publication else f"{len(held)} held back; name their ids, or pass --all, to publish them")
+    raise typer.Exit(1 if errors else 0)

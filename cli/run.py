@@ -62,6 +62,10 @@ def run(
         )
         print_table(["kernel", *statuses], [*rows, ["all", *summary.cases.values()]])
         print_findings([finding for finding in summary.findings if finding.severity != "info"], per_check=3)
+        if summary.needs.keys() - {"missing"} and (incremental or "refined" in summary.needs):
+            out.print(f"why: {', '.join(f'{count} {need}' for need, count in summary.needs.items())}")
+        if deferred := summary.cases.get("deferred"):
+            out.print(f"{deferred} cases did not fit the budget; `opledger run --incremental` takes them up")
         if summary.already_measured:
             out.print(f"already measured: {summary.already_measured}")
         out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")
@@ -80,7 +84,8 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """List the cases that a run would measure. With --stack, no device is needed."""
-    from opledger.tasks.begin import measured
+    from opledger.tasks.begin import is_measured
+    from opledger.tasks.economy.past import read_pasts
     from opledger.tasks.plan import make_plan
     from opledger.tasks.request import Request
     from opledger.tasks.survey import assumed_reach, survey
@@ -88,7 +93,7 @@ def plan(
     request = Request(store, config, cluster, stack, suite, trace, operator)
     reach = assumed_reach(request.target) if request.target.cluster.stack else survey(request.target).reach
     made = make_plan(request.selectors, reach, request.store)
-    known = measured(request.store, reach.stack, made.cases)
+    pasts = read_pasts(request.store, reach.stack)
     cases: list[dict[str, Any]] = [
         {
             "id": planned.case.id,
@@ -96,16 +101,15 @@ def plan(
             "attrs": planned.case.attrs,
             "ranks": planned.ranks,
             "share": planned.share,
-            "state": "measured" if planned.case.id in known else "skipped" if planned.skip else "missing",
+            "state": "measured" if is_measured(planned, pasts) else "skipped" if planned.skip else "missing",
             "reason": planned.skip,
         }
         for planned in made.cases
     ]
     if as_json:
         unsupported = [asdict(each) for each in made.unsupported]
-        print_json(
-            {"stack": str(reach.stack), "cases": cases, "unsupported": unsupported, "free_share": made.free_share}
-        )
+        figures = {"free_share": made.free_share, "refinement_candidates": len(made.reserve)}
+        print_json({"stack": str(reach.stack), "cases": cases, "unsupported": unsupported, **figures})
         return
     rows = [
         (case["state"], each.share, str(each.case), each.skip) for case, each in zip(cases, made.cases, strict=True)
@@ -120,4 +124,6 @@ def plan(
     else:
         totals = [f"{len(each)} {state} ({sum(each):.1%} of model time)" for state, each in shares.items()]
         totals.append(f"{made.free_share:.1%} mapped as free")
+    if made.reserve:
+        totals.append(f"and {len(made.reserve)} candidates that refining chooses from")
     out.print(f"{reach.stack}: {', '.join(totals)}")

@@ -5,7 +5,8 @@ from contextlib import closing
 from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.measure import method_for, shards
+from opledger.tasks.economy.schedule import last_moment, scheduled
+from opledger.tasks.measure import method_for
 from opledger.tasks.request import Request, Summary, conclude
 
 
@@ -13,14 +14,13 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
     """Call it inside a flow."""
     site = tasks.survey_cluster(request.target)
     method_for(site)
-    with closing(tasks.plan(request.store, site, request.selectors, resume)) as run:
-        for shard in shards(run, site):
-            # The second round is for cases that were noisy, or that another's failure took with it.
-            for _ in range(2):
-                if wanting := run.wanting(shard):
-                    for job in tasks.measure_shard(run, site, wanting, request.until):
-                        tasks.check_capture(run, job)
-            tasks.record(run, tasks.check_shard(run, shard))
+    with closing(tasks.plan(request.store, site, request.selectors, resume, request.incremental)) as run:
+        until = last_moment(run, site, request.until)
+        for shard in scheduled(run, site, until):
+            for cases in run.rounds(shard, until):
+                for job in tasks.measure_shard(run, site, cases, until):
+                    tasks.check_capture(run, job)
+            tasks.record(run, tasks.check_shard(run, shard, until))
         publication = tasks.publish_store(request.store, request.target.keep) if publish else None
         return conclude(run, publication, site.findings)
 

@@ -1,15 +1,16 @@
 """Starting a run, or taking up an interrupted one."""
 
+import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
-import pyarrow.compute as pc
-
 from opledger.core.finding import Finding
-from opledger.core.stack import Stack
-from opledger.storage.latest import latest
 from opledger.storage.rules.user import save_served
 from opledger.storage.store import Store
+from opledger.tasks.economy.past import Past, read_pasts
+from opledger.tasks.economy.selection import Tonight
+from opledger.tasks.measure import method_for
 from opledger.tasks.plan import Plan, Planned, Selectors, make_plan
 from opledger.tasks.run import Run, conditions, interrupted_runs
 from opledger.tasks.survey import Site
@@ -17,8 +18,9 @@ from opledger.tasks.survey import Site
 log = logging.getLogger(__name__)
 
 
-def begin(store: Store, site: Site, selectors: Selectors, resume: bool) -> Run:
-    """With `resume`, the stack's interrupted run goes on. If there is none, only cases without a value are run."""
+def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremental: bool = False) -> Run:
+    """With `resume`, the stack's interrupted run goes on. If there is none, only cases without a value are run,
+    or with `incremental` those whose value is in doubt as well."""
     stack = site.reach.stack
     plan = make_plan(selectors, site.reach, store)
     interrupted = list(interrupted_runs(store, stack))
@@ -34,13 +36,10 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool) -> Run:
         log.info("resuming run %s", resumed.id)
         return resumed
     save_served(store.rules(stack), selectors.served)
-    known = measured(store, stack, plan.cases) if resume else set()
-    run = Run.create(
-        store,
-        site,
-        replace(plan, cases=[each for each in plan.cases if each.case.id not in known]),
-        already_measured=len(known),
-    )
+    pasts = read_pasts(store, stack)
+    chosen = _chosen(plan, site, pasts, resume, incremental)
+    resting = sum(planned.need == "fresh" for planned in chosen.reserve)
+    run = Run.create(store, site, chosen, pasts, already_measured=resting, asked_for=_digest(plan))
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     if site.peak is None:
         message = "no peak is known for this device, so impossibly fast times go unnoticed; set the cluster's `peak`"
@@ -49,17 +48,33 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool) -> Run:
     return run
 
 
-def measured(store: Store, stack: Stack, cases: list[Planned]) -> set[str]:
-    """The ids of the cases that have a good microbenchmark under their operator's present version."""
-    rows = latest(store, stack)
-    rows = rows.filter(pc.equal(rows["source"], "microbench"))
-    versions = dict(zip(rows["case_id"].to_pylist(), rows["operator_version"].to_pylist(), strict=True))
-    return {planned.case.id for planned in cases if versions.get(planned.case.id) == planned.operator_version}
+def is_measured(planned: Planned, pasts: Mapping[str, Past]) -> bool:
+    """Whether a case has a good microbenchmark under its operator's present version."""
+    past = pasts.get(planned.case.id)
+    return past is not None and past.operator_version == planned.operator_version
+
+
+def _chosen(plan: Plan, site: Site, pasts: Mapping[str, Past], resume: bool, incremental: bool) -> Plan:
+    """The plan, with the cases that need no measuring now moved to its reserve."""
+    method = method_for(site)
+    tonight = Tonight(site.target.history, site.provenance, bool(method.profiler), method.cache)
+    # A size that refining once chose is in the database, and so is kept up like a listed one.
+    cases = tonight.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in pasts)], pasts)
+    chosen = replace(plan, cases=[], reserve=[each for each in plan.reserve if each.case.id not in pasts])
+    for planned in cases:
+        if planned.need == "fresh" if incremental else resume and is_measured(planned, pasts):
+            chosen.reserve.append(replace(planned, need="fresh"))
+        else:
+            chosen.cases.append(planned)
+    return chosen
+
+
+def _digest(plan: Plan) -> str:
+    ids = sorted(each.case.id for each in (*plan.cases, *plan.reserve))
+    return hashlib.sha256("".join(ids).encode()).hexdigest()[:20]
 
 
 def _continues(run: Run, site: Site, selectors: Selectors, plan: Plan) -> bool:
     same_conditions = all(run.manifest[key] == value for key, value in conditions(site).items())
-    wanted, planned = ({each.case.id for each in cases} for cases in (plan.cases, run.planned))
-    same_cases = planned <= wanted and len(wanted) == len(planned) + run.manifest["already_measured"]
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
-    return same_conditions and same_devices and (same_cases or not selectors.explicit)
+    return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not selectors.explicit)

@@ -28,11 +28,12 @@ def wants_another(attempts: Sequence[Attempt], limits: Limits) -> bool:
     """Whether a case has no attempt yet, or only one that was noisy or failed through no fault of its own."""
     if len(attempts) != 1:
         return not attempts
-    seen = _statistics(attempts[0])
+    seen = statistics_of(attempts[0])
     return attempts[0].retry or bool(seen and (seen.spread or 0) > limits.max_spread)
 
 
-def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits) -> Measurement:
+def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits, chosen: Attempt | None = None) -> Measurement:
+    """`chosen` is the attempt to take the time from. A wrong result in any other still stands."""
     common = {
         "case": planned.case,
         "attempts": len(attempts),
@@ -45,7 +46,8 @@ def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits) -> Meas
             status="skipped" if planned.skip else "missing", reason=reason, measured_at_ns=time.time_ns(), **common
         )
     attempt = min(reversed(attempts), key=_preference)
-    seen = _statistics(attempt)
+    attempt = chosen if chosen and attempt.status != "wrong" else attempt
+    seen = statistics_of(attempt)
     measurement = Measurement(
         # A measurement refuses to be ok without a usable time, so that verdict has to come first.
         status="implausible" if attempt.status == "ok" and not seen else attempt.status,
@@ -74,17 +76,17 @@ def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits) -> Meas
 def findings_of(measurement: Measurement, limits: Limits) -> Iterator[Finding]:
     place, status = str(measurement.case), measurement.status
     spread = measurement.statistics.spread or 0 if measurement.statistics else 0
-    if status != "ok":
+    if status not in ("ok", "suspect"):
         severity: Severity = "error" if status in FAILURES else "info" if status == "untimed" else "warning"
         yield Finding(_CHECKS.get(status, status), severity, measurement.reason, place)
-    elif spread > limits.max_spread:
+    elif status == "ok" and spread > limits.max_spread:
         message = f"published with a spread of {spread:.0%}; a quieter machine would give a firmer number"
         yield Finding("noise", "warning", message, place, f"at most {limits.max_spread:.0%}", f"{spread:.0%}")
 
 
 def _preference(attempt: Attempt) -> tuple[bool, float]:
     """A wrong result stands, whatever another attempt gave. Otherwise the firmest time does."""
-    seen = _statistics(attempt)
+    seen = statistics_of(attempt)
     return attempt.status != "wrong", (seen.uncertainty or 0) if seen else float("inf")
 
 
@@ -92,7 +94,7 @@ def _slowest(attempt: Attempt) -> list[float]:
     return max(filter(None, attempt.rank_samples_us), key=statistics.median, default=[])
 
 
-def _statistics(attempt: Attempt) -> Statistics | None:
+def statistics_of(attempt: Attempt) -> Statistics | None:
     ranks = attempt.rank_samples_us
     return Statistics.of(_slowest(attempt)) if attempt.status == "ok" and ranks and all(map(usable, ranks)) else None
 

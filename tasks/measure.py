@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # For each device. A start costs seconds, and a capture should stay under five minutes and within the markers' range.
 _SHARD_CASES, _PROFILED_SHARD_CASES = 1000, 200
+_CONTROLS, _CASES_FOR_CONTROLS = 6, 24
 
 
 class UnfitDevices(OpledgerError):
@@ -54,28 +55,39 @@ def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
     )
 
 
-def shards(run: Run, site: Site) -> list[list[Planned]]:
-    """Cases that can share their workers, in the plan's order. Those that no trace calls for come after the rest."""
+def shards(cases: Sequence[Planned], site: Site) -> list[list[Planned]]:
+    """Cases that can share their workers, in the order given. Those that no trace calls for come after the rest."""
     size = _PROFILED_SHARD_CASES if method_for(site).profiler else _SHARD_CASES
     alike: dict[object, list[Planned]] = defaultdict(list)
-    for planned in run.planned:
+    for planned in cases:
         alike[planned.ranks, is_collective(planned.case.kernel_type), bool(planned.share)].append(planned)
-    sizes = {key: size * (1 if cases[0].ranks else len(site.operator_slots())) for key, cases in alike.items()}
-    return [
-        cases[start : start + sizes[key]] for key, cases in alike.items() for start in range(0, len(cases), sizes[key])
-    ]
+    sizes = {key: size * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
+    return [same[at : at + sizes[key]] for key, same in alike.items() for at in range(0, len(same), sizes[key])]
+
+
+def lanes_for(run: Run, site: Site, cases: Sequence[Planned]) -> list[Lane]:
+    """A case that is measured again goes to another device, and none goes to a slow one, where there is a choice."""
+    if cases[0].ranks:
+        return [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
+    slots = site.operator_slots()
+    healthy = [slot for slot in slots if (run.known.ranks.get(str(slot)),) not in run.avoided]
+    lanes = {str(slot): Lane([slot], []) for slot in healthy or slots}
+    # Without a history, only cases that every device measures can show that one of them is slow.
+    new = [each.case.id for each in cases if each.case.id not in run.known.pasts and each.case.id not in run.attempts]
+    checked = run.known.settings.check and len(new) >= _CASES_FOR_CONTROLS
+    controls = new[:: math.ceil(len(new) / _CONTROLS)] if checked else []
+    for case in (planned.case for planned in cases):
+        tried = [attempt.place for attempt in run.attempts.get(case.id, ())]
+        emptiest = min(lanes, key=lambda name: (tried.count(name), len(lanes[name].pending)))
+        for name in lanes if case.id in controls else [emptiest]:
+            lanes[name].pending.append(case)
+    return [lane for lane in lanes.values() if lane.pending]
 
 
 def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.inf) -> list[ProfiledJob]:
     """Adds an attempt at each case to the run, except where the time is in the capture of a job that is returned."""
     method = method_for(site, run.manifest["plugins"])
-    if cases[0].ranks:
-        lanes = [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
-    else:
-        slots = site.operator_slots()[: len(cases)]
-        lanes = [
-            Lane([slot], [planned.case for planned in cases[turn :: len(slots)]]) for turn, slot in enumerate(slots)
-        ]
+    lanes = lanes_for(run, site, cases)
     hosts = {slot.host for lane in lanes for slot in lane.slots}
     started, jobs = time.monotonic(), list[ProfiledJob]()
     label = f"{len(run.attempts):06d}-{time.time_ns()}"
@@ -101,11 +113,6 @@ def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.
                     )
             site.lost |= {host: session.lost(host) for host in hosts if session.lost(host)}
     run.worker_seconds += time.monotonic() - started
-    if time.monotonic() > until:
-        captured = {attempt.case_id for job in jobs for attempt in job.attempts}
-        for case_id in (planned.case.id for planned in cases):
-            if case_id not in run.attempts and case_id not in captured:
-                run.add(Attempt(case_id, "deferred", "the budget ran out before its turn"))
     return jobs
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue
 from opledger.core.case import Case
@@ -13,14 +13,18 @@ from opledger.core.errors import InvalidCase
 from opledger.storage.store import Store
 from opledger.tasks.config import Target
 from opledger.tasks.demand import demand_of, read_trace
+from opledger.tasks.economy.sweeps import Family
 from opledger.tasks.groups import group_for, group_sizes
 from opledger.tasks.publish import current_mapping
 from opledger.tasks.remeasure import database_cases
-from opledger.tasks.suite import Suite, kernel_named
+from opledger.tasks.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.survey import Reach
 
 # The share of a device's memory that one case may take.
 _USABLE_MEMORY = 0.8
+
+# Why a case is measured, most pressing first. An incremental run leaves out the fresh ones.
+Need = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Planned:
     flops: int = 0
     bytes_moved: int = 0
     operator_version: int = 1
+    need: Need = "missing"
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"case": self.case.to_json()}
@@ -52,10 +57,14 @@ class Unsupported:
 
 @dataclass
 class Plan:
+    """`reserve` holds cases that are measured only if results call for them, as the candidates of `families` are."""
+
     plugins: list[str]
     cases: list[Planned] = field(default_factory=list)
     unsupported: list[Unsupported] = field(default_factory=list)
     free_share: float | None = None
+    reserve: list[Planned] = field(default_factory=list)
+    families: list[Family] = field(default_factory=list)
 
 
 class Selectors:
@@ -99,7 +108,14 @@ def make_plan(selectors: Selectors, reach: Reach, store: Store) -> Plan:
                 planner.add(case)
             for kernel, reason in refused:
                 planner.refuse(kernel, reason)
-    return replace(planner.finish(), free_share=free_share)
+    plan = replace(planner.finish(), free_share=free_share)
+    for suite in selectors.suites:
+        for family, candidates in (*suite.operator_families(selectors.catalogue), *planner.collective_families(suite)):
+            plan.families.append(family)
+            for case in candidates:
+                planner.add(case)
+    added = planner.finish().cases[len(plan.cases) :]
+    return replace(plan, reserve=[replace(planned, need="refined") for planned in added if not planned.skip])
 
 
 class _Planner:
@@ -109,14 +125,29 @@ class _Planner:
         self._unsupported: dict[tuple[str, str], float | None] = {}
         self._group = cache(lambda size, tier: group_for(size, tier, reach.grid, reach.ranks))
 
+    def _groups(self, sweep: CollectiveSweep) -> Iterator[tuple[int, int]]:
+        """The size and tier of each."""
+        for size in sweep.ranks or group_sizes(len(self._reach.ranks)) or [2]:
+            reachable = [tier for tier in range(len(self._reach.grid)) if self._group(size, tier)]
+            yield from ((size, tier) for tier in sweep.tiers or reachable or [0] if sweep.ranks or tier in reachable)
+
+    def collective_families(self, suite: Suite) -> Iterator[tuple[Family, list[Case]]]:
+        def case_at(at: dict[str, Any]) -> Case:
+            return Collective(at["op"], at["dtype"], at["bytes"], at["size"], int(at["tier"])).case
+
+        for sweep in suite.content.collectives:
+            curves = [
+                # A tier is a kind of link, and so a name rather than a size.
+                {"op": op, "dtype": dtype, "size": size, "tier": str(tier)}
+                for (size, tier), op, dtype in itertools.product(self._groups(sweep), sweep.ops, sweep.dtypes)
+            ]
+            if sweep.refine and curves:
+                yield family_of(sweep, curves, case_at)
+
     def collective_cases(self, suite: Suite) -> Iterator[Case]:
         for index, sweep in enumerate(suite.content.collectives):
-            groups = []
-            for size in sweep.ranks or group_sizes(len(self._reach.ranks)) or [2]:
-                reachable = [tier for tier in range(len(self._reach.grid)) if self._group(size, tier)]
-                groups += [(size, tier) for tier in sweep.tiers or reachable or [0] if sweep.ranks or tier in reachable]
             for (size, tier), op, dtype, message_bytes in itertools.product(
-                groups, sweep.ops, sweep.dtypes, sweep.bytes
+                self._groups(sweep), sweep.ops, sweep.dtypes, sweep.listed_bytes
             ):
                 try:
                     yield Collective(op, dtype, message_bytes, size, tier).case

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Summary:
     already_measured: int
     kernels: dict[str, dict[str, int]]
     findings: list[Finding]
+    needs: dict[str, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -71,8 +72,11 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
         findings += (
             each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
         )
-    if not counts["ok"] and not counts["untimed"] and not already:
-        findings.append(Finding("accounting", "error", "no case gave a time to publish", str(run.stack)))
+    # A value that was held back or deferred leaves the old one published.
+    kept = any(status in ("suspect", "deferred") and case_id in run.times for case_id, status in run.recorded.items())
+    if not (counts["ok"] or counts["untimed"] or already or kept):
+        why = "; the budget is too short" if counts["deferred"] else ""
+        findings.append(Finding("accounting", "error", f"no case gave a time to publish{why}", str(run.stack)))
     run.directory.add_findings(findings)
     run.end("finished")
     kernels: dict[str, Counter[str]] = defaultdict(Counter)
@@ -89,4 +93,5 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
         already_measured=already,
         kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
         findings=run.directory.findings(),
+        needs=run.needs(),
     )

@@ -1,11 +1,15 @@
 """A run's state, which its directory holds, so that another process can take it up."""
 
 import logging
+import math
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from opledger.collectors.attempt import Attempt
@@ -15,7 +19,11 @@ from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
-from opledger.tasks.check import Limits, findings_of, judge, wants_another
+from opledger.tasks.check import Limits, findings_of
+from opledger.tasks.economy.past import CHANGED, Past, read_pasts
+from opledger.tasks.economy.review import Background, Review, history_finding
+from opledger.tasks.economy.settings import History
+from opledger.tasks.economy.sweeps import Family
 from opledger.tasks.plan import Plan, Planned
 from opledger.tasks.survey import Site
 
@@ -25,7 +33,9 @@ log = logging.getLogger(__name__)
 class Run:
     """Only one process at a time has a run open."""
 
-    def __init__(self, store: Store, directory: RunDirectory, lock: ExitStack) -> None:
+    def __init__(
+        self, store: Store, directory: RunDirectory, lock: ExitStack, pasts: Mapping[str, Past] | None = None
+    ) -> None:
         self.store, self.directory, self.close = store, directory, lock.close
         self.manifest: dict[str, Any] = directory.read("manifest")
         self.stack = Stack.parse(self.manifest["stack"])
@@ -35,26 +45,48 @@ class Run:
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         for record in directory.recover_journal():
             self.attempts[record["case_id"]].append(Attempt(**record))
-        rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status"])
+        rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "reason"]).to_pylist()
         self.worker_seconds = 0.0
-        self.recorded: dict[str, str] = dict(zip(*rows.to_pydict().values(), strict=True))
+        self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
+        self.changed = {row["case_id"] for row in rows if row["reason"].startswith(CHANGED)}
+        pasts = read_pasts(store, self.stack) if pasts is None else pasts
+        # Each case's newest good time, from this run or an earlier one.
+        self.times = {case_id: past.published_us for case_id, past in pasts.items()}
+        self.known = Background(
+            History(**self.manifest["history"]),
+            self.limits,
+            self.manifest["provenance"]["grid"],
+            self.manifest["devices"],
+            pasts,
+            [tuple(place) for place in self.manifest["slow"]],
+        )
+        # The slow places, with those that the present shard has shown so far.
+        self.avoided = list(self.known.slow)
 
     @classmethod
-    def create(cls, store: Store, site: Site, plan: Plan, **notes: Any) -> "Run":
+    def create(
+        cls, store: Store, site: Site, plan: Plan, pasts: Mapping[str, Past] | None = None, **notes: Any
+    ) -> "Run":
         directory, lock = RunDirectory(store.runs / new_run_id()), ExitStack()
         lock.enter_context(directory.owned())
         directory.write("plan", [planned.to_json() for planned in plan.cases])
+        if plan.reserve:
+            cases, families = [each.to_json() for each in plan.reserve], [vars(each) for each in plan.families]
+            directory.write("reserve", {"cases": cases, "families": families})
         manifest = {
             "kind": "run",
             "state": "running",
             "started_at": _now(),
             "cluster": site.target.name,
             "runnable": sum(not planned.skip for planned in plan.cases),
+            "history": site.target.history.model_dump(),
+            "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
+            "slow": [],
             "plugins": plan.plugins,
             "unsupported": [asdict(each) for each in plan.unsupported],
         }
         directory.write("manifest", manifest | conditions(site) | notes)
-        return cls(store, directory, lock)
+        return cls(store, directory, lock, pasts)
 
     @property
     def id(self) -> str:
@@ -70,30 +102,96 @@ class Run:
     def show_progress(self) -> None:
         log.debug("measuring", extra={"progress": (len(self.attempts), self.manifest["runnable"])})
 
-    def wanting(self, cases: Sequence[Planned]) -> list[Planned]:
-        """Those of `cases` that are to be measured, for the first or the second time."""
-        unrecorded = (planned for planned in cases if planned.case.id not in self.recorded and not planned.skip)
-        return [planned for planned in unrecorded if wants_another(self.attempts.get(planned.case.id, []), self.limits)]
+    @property
+    def _reserve_file(self) -> Path:
+        return self.directory.path / "reserve.json"
 
-    def check(self, cases: Sequence[Planned]) -> list[Measurement]:
-        unrecorded = (planned for planned in cases if planned.case.id not in self.recorded)
-        return [judge(planned, self.attempts.get(planned.case.id, []), self.limits) for planned in unrecorded]
+    @cached_property
+    def _reserved(self) -> tuple[list[Planned], list[Family]]:
+        kept = self.directory.read("reserve") if self._reserve_file.exists() else {"cases": [], "families": []}
+        return list(map(Planned.from_json, kept["cases"])), [Family(**each) for each in kept["families"]]
+
+    @property
+    def reserve(self) -> dict[str, Planned]:
+        """The cases that may yet be added to the plan, by id."""
+        planned = {each.case.id for each in self.planned}
+        return {each.case.id: each for each in self._reserved[0] if each.case.id not in planned}
+
+    @property
+    def families(self) -> list[Family]:
+        return self._reserved[1]
+
+    def extend(self, cases: Sequence[Planned]) -> None:
+        """Moves cases from the reserve to the plan."""
+        self.planned += cases
+        self.directory.write("plan", [planned.to_json() for planned in self.planned])
+        self._note(
+            runnable=sum(not planned.skip for planned in self.planned),
+            already_measured=sum(planned.need == "fresh" for planned in self.reserve.values()),
+        )
+
+    def _note(self, **changes: Any) -> None:
+        self.manifest |= changes
+        self.directory.update_manifest(**changes)
+
+    def unrecorded(self, cases: Sequence[Planned]) -> list[Planned]:
+        return [planned for planned in cases if planned.case.id not in self.recorded]
+
+    def rounds(self, cases: Sequence[Planned], until: float = math.inf) -> Iterator[list[Planned]]:
+        """What to measure of `cases`: all of them, and then those whose attempts so far leave a doubt."""
+        attempts = -1
+        # A round that added no attempt would only be repeated.
+        while time.monotonic() < until and attempts < (attempts := sum(map(len, self.attempts.values()))):
+            review = Review(self.unrecorded(cases), self.attempts, self.known)
+            self.avoided = review.avoided
+            if wanted := review.wanted():
+                yield wanted
+
+    def check(self, cases: Sequence[Planned], until: float = math.inf) -> list[Measurement]:
+        """Once it is past `until`, cases that have had no turn are deferred."""
+        cases, late = self.unrecorded(cases), time.monotonic() >= until
+        review = Review(cases, self.attempts, self.known)
+        measurements = [
+            replace(each, status="deferred", reason="the budget ran out before its turn")
+            if late and each.status == "missing" and not each.attempts
+            else each
+            for each in map(review.measurement, cases)
+        ]
+        if slow := review.slow():
+            self.directory.add_findings(slow.values())
+            self.known.slow += slow
+            self._note(slow=self.known.slow)
+        return measurements
 
     def record(self, measurements: Sequence[Measurement]) -> None:
         """Findings go first: if the ledger's write is cut short, both are made again."""
-        self.directory.add_findings(finding for each in measurements for finding in findings_of(each, self.limits))
+        findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
+        findings += filter(None, (history_finding(each, self.known.pasts.get(each.case.id)) for each in measurements))
+        self.directory.add_findings(findings)
         provenance = Provenance(**self.manifest["provenance"])
         ledger.append(self.store, self.stack, self.id, ledger.to_table(self.stack, self.id, measurements, provenance))
         self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
+        self.changed |= {each.case.id for each in measurements if each.reason.startswith(CHANGED)}
+        good = [each for each in measurements if each.status == "ok"]
+        self.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
         self.store.share()
 
     def counts(self) -> dict[str, int]:
         return {"ok": 0} | Counter(self.recorded.values())
 
+    def needs(self) -> dict[str, int]:
+        return dict(Counter(planned.need for planned in self.planned))
+
     def end(self, state: str) -> None:
         self.directory.update_manifest(
-            state=state, ended_at=_now(), cases=self.counts(), worker_seconds=round(self.worker_seconds, 3)
+            state=state,
+            ended_at=_now(),
+            cases=self.counts(),
+            needs=self.needs(),
+            worker_seconds=round(self.worker_seconds, 3),
         )
+        # It lists nearly the whole plan again each night, and only an unfinished run has a use for it.
+        self._reserve_file.unlink(missing_ok=True)
         self.store.share()
 
     def record_journaled(self) -> None:
