@@ -7,6 +7,8 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from opledger.collectors.operators.catalogue import load_plugin
+
 _PACKAGES = ("core", "collectors.devices", "collectors.operators", "collectors.worker")
 
 _MAIN = """\
@@ -19,6 +21,12 @@ if len(sys.argv) > 1:
 else:
     from opledger.collectors.worker.keeper import Keeper
     Keeper(Path(__file__).parent).serve()
+"""
+
+# What the worker loads in a plugin's place. It knows the plugin's kernels even on a host where that does not load.
+_PLUGIN = """\
+from opledger.collectors.operators.catalogue import declarations_on_host
+globals().update(declarations_on_host({module!r}, {kernel_types!r}))
 """
 
 # The whole command line for a host. It reads the archive from stdin and nothing beyond it, then runs it as the keeper.
@@ -35,7 +43,7 @@ os.execv(sys.executable, [sys.executable, path])
 
 @cache
 def bundle(plugins: tuple[str, ...] = ()) -> bytes:
-    """Plugins that are files travel in it. Those that are module names must be installed on the hosts."""
+    """Plugins that are files or folders travel in it. Those that are module names must be installed on the hosts."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("__main__.py", _MAIN)
@@ -43,14 +51,35 @@ def bundle(plugins: tuple[str, ...] = ()) -> bytes:
             archive.writestr(f"{package}/__init__.py", "")
         for package in _PACKAGES:
             root = Path(import_module(f"opledger.{package}").__path__[0])
-            for path in sorted(root.rglob("*.py")):
-                archive.writestr(f"opledger/{package.replace('.', '/')}/{path.relative_to(root)}", path.read_bytes())
-        for plugin, module in zip(plugins, bundled_names(plugins), strict=True):
-            if plugin != module:
-                archive.writestr(f"{module}.py", Path(plugin).read_bytes())
+            _add_package(archive, root, f"opledger/{package.replace('.', '/')}")
+        for plugin, name in zip(plugins, bundled_names(plugins), strict=True):
+            kernel_types, module = list(load_plugin(plugin)), _add_plugin(archive, plugin, name)
+            archive.writestr(f"{name}/__init__.py", _PLUGIN.format(module=module, kernel_types=kernel_types))
     return buffer.getvalue()
+
+
+def _add_plugin(archive: zipfile.ZipFile, plugin: str, name: str) -> str:
+    """Returns its module. Files keep their names, which errors show."""
+    path = Path(plugin)
+    if path.name == "__init__.py":
+        _add_package(archive, path.parent, path.parent.name)
+        return path.parent.name
+    if not plugin.endswith(".py"):
+        return plugin
+    stem = path.stem.replace(".", "_")
+    archive.writestr(f"{name}/{stem}.py", path.read_bytes())
+    return f"{name}.{stem}"
+
+
+def _add_package(archive: zipfile.ZipFile, root: Path, folder: str) -> None:
+    sources = sorted(path.relative_to(root) for path in root.rglob("*.py") if path.is_file())
+    # Without an entry of its own, a folder that has no __init__.py cannot be imported from an archive.
+    for parent in sorted({source.parent for source in sources} - {Path()}):
+        archive.writestr(f"{folder}/{parent}/", "")
+    for source in sources:
+        archive.writestr(f"{folder}/{source}", (root / source).read_bytes())
 
 
 def bundled_names(plugins: Sequence[str]) -> list[str]:
     """The module under which the worker finds each plugin."""
-    return [f"opledger_plugin_{index}" if plugin.endswith(".py") else plugin for index, plugin in enumerate(plugins)]
+    return [f"opledger_plugin_{index}" for index in range(len(plugins))]

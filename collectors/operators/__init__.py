@@ -2,6 +2,7 @@
 
 from opledger.collectors.operators.declaration import (
     Call,
+    DryRun,
     Operator,
     Reference,
     expect,
@@ -19,6 +20,7 @@ from opledger.core.tensors import TensorSpec
 __all__ = [
     "Call",
     "Case",
+    "DryRun",
     "Expected",
     "Maker",
     "Operator",

@@ -1,41 +1,106 @@
 """Finding declarations: the built-in ones and those in users' plugins."""
 
 import importlib
+import importlib.util
 import pkgutil
 import runpy
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from opledger.collectors.operators import builtin
 from opledger.collectors.operators.declaration import Operator
+from opledger.collectors.operators.faults import explained
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.stack import is_safe_name
 
 Catalogue = dict[str, Operator]
 
+_LAZY_ADVICE = "; planning loads it too, so reach packages that only the cluster has through lazy_import"
+
 
 def load_catalogue(plugins: Sequence[str] = ()) -> Catalogue:
-    """A plugin is the path of a `.py` file or the name of a module. Its declarations replace built-in ones."""
+    """The declarations of `plugins` replace built-in ones."""
     catalogue: Catalogue = {}
     for module in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}."):
         catalogue |= _declared(vars(importlib.import_module(module.name)).values())
     for plugin in plugins:
-        catalogue |= _load_plugin(plugin)
+        catalogue |= load_plugin(plugin)
+    servers: dict[str, str] = {}
+    for kernel_type, operator in catalogue.items():
+        for op in operator.serves:
+            if servers.setdefault(op, kernel_type) != kernel_type:
+                raise InputError(f"{servers[op]} and {kernel_type} both serve {op}; leave it in `serves` of one")
     return catalogue
 
 
-def _load_plugin(plugin: str) -> Catalogue:
+def load_plugin(plugin: str) -> Catalogue:
+    """A plugin is the path of a `.py` file, the path of a package's `__init__.py`, or the name of a module."""
+    path = Path(plugin)
+    if plugin.endswith(".py") and not path.is_file():
+        raise InputError(f"plugin {plugin} does not exist")
+    module = path.parent.name if path.name == "__init__.py" else "opledger_plugin" if path.suffix == ".py" else plugin
     try:
-        names = runpy.run_path(plugin) if plugin.endswith(".py") else vars(importlib.import_module(plugin))
-    except Exception as error:  # A user's code can raise anything, and they should read it without our traceback.
-        raise InputError(f"plugin {plugin} cannot be loaded: {type(error).__name__}: {error}") from error
-    declared = _declared(names.values())
+        declared = _declared(_names(path, module).values())
+    except (Exception, SystemExit) as error:  # A user's code can raise anything.
+        advice = _LAZY_ADVICE if isinstance(error, ModuleNotFoundError) and plugin.endswith(".py") else ""
+        raise InputError(f"plugin {plugin} cannot be loaded: {explained(error, module)}{advice}") from error
     if not declared:
         raise InputError(f"plugin {plugin} declares nothing; subclass Operator and set kernel_type")
-    for kernel_type in declared:
-        if not is_safe_name(kernel_type) or is_collective(kernel_type):
+    for kernel_type, operator in declared.items():
+        if not isinstance(kernel_type, str) or not is_safe_name(kernel_type) or is_collective(kernel_type):
             raise InputError(f"plugin {plugin}: {kernel_type!r} cannot name a table; use letters, digits and _")
+        if not isinstance(operator.serves, tuple | list) or not all(isinstance(op, str) for op in operator.serves):
+            raise InputError(f'plugin {plugin}: {kernel_type}.serves must be a tuple, such as ("aten.relu.default",)')
     return declared
+
+
+def declarations_on_host(module: str, kernel_types: Sequence[str]) -> dict[str, type[Operator]]:
+    """A plugin's classes. If it does not load here, its cases fail and no built-in namesake is timed instead."""
+    try:
+        declared = _declared(vars(importlib.import_module(module)).values())
+        return {f"declared {name}": type(declared[name]) for name in kernel_types}
+    except Exception as error:  # noqa: BLE001
+        kind = NotImplementedError if isinstance(error, ModuleNotFoundError) else InputError
+        fault = kind(f"its plugin does not load on the host: {explained(error, module)}")
+
+    def inputs(*_: object) -> None:
+        raise fault
+
+    return {
+        f"declared {name}": type(name, (Operator,), {"kernel_type": name, "inputs": inputs}) for name in kernel_types
+    }
+
+
+def _names(path: Path, module: str) -> Mapping[str, Any]:
+    if path.name == "__init__.py":
+        return vars(_package(path, module))
+    return runpy.run_path(str(path), run_name=module) if path.suffix == ".py" else vars(importlib.import_module(module))
+
+
+class _PackageLoader(SourceFileLoader):
+    """Marks the packages that were loaded by path, which another of the same name may replace."""
+
+
+def _package(path: Path, name: str) -> ModuleType:
+    """Under its own name, so that its modules can import each other either way."""
+    if not name.isidentifier():
+        raise InputError(f"{name!r} cannot name a Python package; rename the folder")
+    other = importlib.util.find_spec(name)
+    if other and other.origin and not isinstance(other.loader, _PackageLoader) and Path(other.origin) != path:
+        raise InputError(f"its folder would hide the installed module {name}; rename the folder")
+    for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+        del sys.modules[loaded]
+    loader = _PackageLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec
+    sys.modules[name] = package = importlib.util.module_from_spec(spec)
+    loader.exec_module(package)
+    return package
 
 
 def _declared(values: Iterable[object]) -> Catalogue:

@@ -1,9 +1,10 @@
 """What an operator declares."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from opledger.collectors.operators.faults import explained
 from opledger.collectors.operators.inputs import Maker
 from opledger.collectors.operators.lazy import Tensor
 from opledger.collectors.operators.reference import Expected, Picker
@@ -23,6 +24,15 @@ class Reference:
     aclnn: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class DryRun:
+    """What was done for a kernel without its device. `outputs`, if any were computed, are checked like a call's."""
+
+    reason: str
+    outputs: Any = None
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
 class Operator:
     """Subclass this to declare an operator. `tensors` has one item for each input slot, None where absent."""
 
@@ -34,10 +44,14 @@ class Operator:
     version: ClassVar[int] = 1
     # Whether some inputs may have no elements, as those of an expert without tokens do.
     takes_empty_inputs: ClassVar[bool] = False
+    # Whether the NPU call leaves torch's stream, so that events would time the host and only a profiler will do.
+    needs_profiler: ClassVar[bool] = False
+    # Whether to check every launch, for faults that come and go. Only for profiled calls with outputs on the host.
+    checks_every_launch: ClassVar[bool] = False
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         """Validates the inputs with `require` and returns the outputs. `case.outputs` holds any that were asked for."""
-        raise NotImplementedError
+        raise InvalidCase("declares no `outputs`")
 
     def attributes(self, case: Case) -> Mapping[str, Any]:
         """The case's attributes, validated and with defaults filled in."""
@@ -58,9 +72,17 @@ class Operator:
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         return self.portable(case, tensors)
 
+    def dry_run(self, case: Case, tensors: list[Any]) -> DryRun:
+        """For a kernel with no portable call: what can be checked on other devices. Such a case is `untimed`."""
+        raise NotImplementedError(f"{self.kernel_type} exists only on Ascend")
+
+    def listings(self, case: Case, tensors: list[Any]) -> Mapping[str, str]:
+        """Texts to keep with the run, by file name, such as generated code. Called before the first launch."""
+        return {}
+
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected | Tensor | None]:
         """One item for each output, computed in float64 without the call's own torch operator. None skips one."""
-        raise NotImplementedError
+        raise InvalidCase(f"{self.kernel_type} declares no `reference`, and a kernel that is not checked is not timed")
 
     def flops(self, case: Case) -> int:
         """The least arithmetic that the kernel must do, which the peak check relies on."""
@@ -80,10 +102,17 @@ class Operator:
 
     @property
     def ascend_only(self) -> bool:
-        return type(self).portable is Operator.portable
+        """Whether other devices can do nothing with it."""
+        return type(self).portable is Operator.portable and type(self).dry_run is Operator.dry_run
+
+    @property
+    def runs_dry(self) -> bool:
+        """Whether other devices check it without timing it."""
+        return type(self).portable is Operator.portable and not self.ascend_only
 
     def complete(self, case: Case) -> Case:
         """The case, validated and with its attributes, slots and outputs filled in."""
+        built_in = type(self).__module__.startswith("opledger.")
         try:
             for spec in case.inputs:
                 require(spec.absent or spec.dtype in DTYPES, f"cannot build {spec.dtype} tensors")
@@ -95,9 +124,18 @@ class Operator:
             # A row that describes another use of the kernel must not be given this one's time.
             for asked, output in zip(case.outputs[:1], outputs, strict=False):
                 require(asked.absent or asked.numel == output.numel, f"gives {output}, not {asked}")
-            return replace(whole, outputs=outputs)
+            whole = replace(whole, outputs=outputs)
+            if not built_in:
+                # Planning asks these later, where a slip in a user's code could not be put down to its case.
+                for count in (self.flops, self.bytes_moved, self.footprint, self.ranks):
+                    require(type(count(whole)) is int, f"`{count.__name__}` must return a whole number")
+            return whole
         except InvalidCase as error:
             raise InvalidCase(f"{case}: {error}") from None
+        except Exception as error:
+            if built_in:
+                raise
+            raise InvalidCase(f"{case}: {explained(error, type(self).__module__)}") from error
 
 
 def require(condition: object, message: str) -> None:

@@ -1,17 +1,15 @@
 """Modules that are imported when first used, so that planning reads declarations without loading torch."""
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
-class _LazyModule:
-    def __init__(self, name: str) -> None:
-        self.__name = name
-
+class _LazyModule(ModuleType):
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("__"):
             raise AttributeError(attribute)
-        value = getattr(importlib.import_module(self.__name), attribute)
+        value = getattr(importlib.import_module(self.__name__), attribute)
         # Later look-ups, such as those inside a timed call, no longer come through here.
         setattr(self, attribute, value)
         return value

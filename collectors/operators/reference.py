@@ -1,13 +1,17 @@
 """Comparing a kernel's output with a float64 reference, on a sample of it when it is large."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from opledger.collectors.operators.lazy import Tensor, torch
 
 # A few roundings of each float type. Integer and boolean outputs are exact unless a reference says otherwise.
 _TOLERANCES = {"torch.bfloat16": 2**-5, "torch.float16": 2**-8, "torch.float32": 2**-13, "torch.float64": 2**-40}
+
+
+class WrongResult(Exception):
+    """A kernel's output differs from the reference."""
 
 
 def exact(tensor: Tensor) -> Tensor:
@@ -20,13 +24,15 @@ class Expected:
     """`values` is what `where(output)` should hold.
 
     An element passes within `atol + rtol * (|expected| + the root mean square of all expected)`. The last term
-    allows for sums that cancel. `rtol` defaults by the output's dtype.
+    allows for sums that cancel. `rtol` defaults by the output's dtype. `regions` names ranges of the flattened
+    `values`, so that a failure can say which part is wrong.
     """
 
     values: Tensor
     where: Callable[[Tensor], Tensor] = exact
     rtol: float | None = None
     atol: float = 0.0
+    regions: Mapping[str, range] = field(default_factory=dict)
 
 
 class Picker:
@@ -51,9 +57,10 @@ class Picker:
         return exact(self.along(tensor.reshape(-1, tensor.shape[-1]), 0, 64))
 
 
-def mismatch(outputs: Any, expected: Sequence[Expected | Tensor | None]) -> str | None:
+def mismatch(outputs: Any, expected: Sequence[Expected | Tensor | None] | Expected | Tensor) -> str | None:
     """What is wrong with a call's outputs, or None when they are right."""
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    expected = expected if isinstance(expected, Sequence) else [expected]
     if all(item is None for item in expected):
         return "the reference checks no output"
     if len(outputs) < len(expected):
@@ -65,18 +72,27 @@ def mismatch(outputs: Any, expected: Sequence[Expected | Tensor | None]) -> str 
 
 
 def _fault(output: Tensor, expected: Expected) -> str | None:
+    if not isinstance(output, torch.Tensor):
+        return f"is {type(output).__name__}, not a tensor; the call must return its outputs"
     if output.is_floating_point() and not bool(torch.isfinite(output).all()):
-        return "holds NaN or infinity"
+        return "holds NaN or infinity" + _regions(expected, ~torch.isfinite(expected.where(output)))
     seen, wanted = exact(expected.where(output)), exact(expected.values)
     if seen.shape != wanted.shape:
         return f"has shape {list(seen.shape)} where checked, and the reference has {list(wanted.shape)}"
     rtol = _TOLERANCES.get(str(output.dtype), 0.0) if expected.rtol is None else expected.rtol
     allowed = expected.atol + rtol * (wanted.abs() + wanted.square().mean().sqrt())
-    wrong = (~((seen - wanted).abs() <= allowed)).nonzero()
+    differs = ~((seen - wanted).abs() <= allowed)
+    wrong = differs.nonzero()
     if not len(wrong):
         return None
     first, last = wrong[0].tolist(), wrong[-1].tolist()
     return (
-        f"differs from the reference in {len(wrong)} of {seen.numel()} checked elements, from {first} to {last}: "
+        f"{'' if seen.any() else 'is all zeros and '}differs from the reference in {len(wrong)} of {seen.numel()} "
+        f"checked elements, from {first} to {last}{_regions(expected, differs)}: "
         f"{float(seen[tuple(first)]):.6g} where {float(wanted[tuple(first)]):.6g} was expected"
     )
+
+
+def _regions(expected: Expected, wrong: Tensor) -> str:
+    hit = [name for name, span in expected.regions.items() if wrong.flatten()[span.start : span.stop].any()]
+    return f", in {', '.join(hit[:4])}{f' and {len(hit) - 4} more regions' if hit[4:] else ''}" if hit else ""

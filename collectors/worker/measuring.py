@@ -11,11 +11,12 @@ import torch
 from opledger.collectors.devices.base import Device, Step
 from opledger.collectors.operators import torch_npu
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.collectors.operators.faults import explained
 from opledger.collectors.worker.collectives import checked_collective
 from opledger.collectors.worker.group import Distributed, Group
 from opledger.collectors.worker.journal import OUT_OF_MEMORY, Journal
 from opledger.collectors.worker.sampling import Sampler
-from opledger.collectors.worker.trial import WrongResult, checked_call
+from opledger.collectors.worker.trial import WrongResult, checked_call, dry_run
 from opledger.core.case import Case
 from opledger.core.collective import Collective, is_collective
 from opledger.core.stopping import StoppingRule
@@ -28,6 +29,8 @@ class Measurer:
         self._job, self._device, self._journal, self._output = job, device, journal, output
         self._catalogue = load_catalogue(job["plugins"])
         self._group = Distributed(device, job["group"], journal.report) if job["group"] else Group()
+        # The present case's texts to keep, which a failure needs most.
+        self._files: dict[str, str] = {}
 
     def run(self) -> None:
         with torch.no_grad(), self._profiler():
@@ -46,31 +49,40 @@ class Measurer:
             self._journal.report(event, **facts)
 
     def _outcome(self, serial: int, case: Case) -> dict[str, Any]:
+        self._files = {}
         try:
-            return self._measure(serial, case)
-        except NotImplementedError as error:
-            return {"status": "skipped", "reason": _first_line(error)}
-        except (RuntimeError, MemoryError) as error:
+            outcome = self._measure(serial, case)
+        except WrongResult as wrong:
+            outcome = {"status": "wrong", "reason": str(wrong)}
+        except Exception as error:  # A user's code can raise anything, and that costs its own case alone.
+            lacking = isinstance(error, NotImplementedError | ModuleNotFoundError)
             # Other ranks may be waiting inside a collective, so a group can only start afresh.
-            if self._group.size > 1:
+            if self._group.size > 1 and not lacking:
                 raise
-            reason = f"{type(error).__name__}: {_first_line(error)}"
+            reason = explained(error, type(self._catalogue.get(case.kernel_type)).__module__)
             # After a device fault this raises too, and the supervisor starts a clean process.
             self._device.synchronize()
-            return {"status": "out_of_memory" if OUT_OF_MEMORY.search(reason) else "error", "reason": reason}
+            status = "skipped" if lacking else "out_of_memory" if OUT_OF_MEMORY.search(reason) else "error"
+            outcome = {"status": status, "reason": reason}
+        return outcome | {"files": self._files}
 
     def _measure(self, serial: int, case: Case) -> dict[str, Any]:
+        operator = None if is_collective(case.kernel_type) else self._catalogue[case.kernel_type]
+        npu = self._device.kind == "npu"
+        if operator and not npu and operator.runs_dry:
+            return {"status": "untimed", "reason": dry_run(operator, case, self._files)}
+        if operator and npu and operator.needs_profiler and not self._job["profiler"]:
+            raise NotImplementedError("runs outside torch's stream, where events cannot time it; use `mode: kernel`")
         call: Step | None = None
         reset, fault = None, None
         try:
-            if is_collective(case.kernel_type):
+            if operator is None:
                 call, reset, check = checked_collective(Collective.from_case(case), self._device, self._group.rank)
                 for step in (reset, call, check):
                     if step:
                         step()
             else:
-                operator = self._catalogue[case.kernel_type]
-                call = checked_call(operator, case, self._device.place, npu=self._device.kind == "npu")
+                call = checked_call(operator, case, self._device.place, npu, self._files)
         except WrongResult as wrong:
             fault = f"rank {self._group.rank}: {wrong}" if self._group.size > 1 else str(wrong)
         faults = list(filter(None, self._group.exchange(fault)))
@@ -102,7 +114,3 @@ class Measurer:
             ),
         )
         return profile
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:500]

@@ -1,23 +1,51 @@
 """Making one operator case ready to time: its inputs, its call, and the check of its output."""
 
 from collections.abc import Callable
+from typing import Any
 
-from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor, TensorSpec
-from opledger.collectors.operators.reference import mismatch
+from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor, TensorSpec, require
+from opledger.collectors.operators.reference import WrongResult, mismatch
 from opledger.core.case import Case
 
-
-class WrongResult(Exception):
-    """A kernel's output differs from the reference."""
+__all__ = ["WrongResult", "checked_call", "dry_run"]
 
 
-def checked_call(operator: Operator, case: Case, place: Callable[[Tensor, TensorSpec], Tensor], npu: bool) -> Call:
-    """The case's call, after one launch whose output matched the reference."""
-    seed = int(case.id[:15], 16)
-    tensors = operator.inputs(case, Maker(seed, place))
+def checked_call(
+    operator: Operator,
+    case: Case,
+    place: Callable[[Tensor, TensorSpec], Tensor],
+    npu: bool,
+    files: dict[str, str] | None = None,
+) -> Call:
+    """The case's call, after one launch whose output matched the reference. `files` gains the texts to keep."""
+    tensors = operator.inputs(case, Maker(_seed(case), place))
+    if files is not None:
+        files |= operator.listings(case, tensors)
     call = (operator.npu if npu else operator.portable)(case, tensors)
+    require(callable(call), f"its call is a {type(call).__name__}; return a function that launches the kernel")
     # Before the launch, because some kernels write into their inputs.
-    expected = operator.reference(case, tensors, Picker(seed))
-    if fault := mismatch(call(), expected):
+    expected = operator.reference(case, tensors, Picker(_seed(case)))
+    _check(call(), expected)
+    return (lambda: _check(call(), expected)) if npu and operator.checks_every_launch else call
+
+
+def dry_run(operator: Operator, case: Case, files: dict[str, str]) -> str:
+    """Does on the host what can be done without the kernel's device, and says what that was."""
+    tensors = operator.inputs(case, Maker(_seed(case), lambda tensor, _: tensor))
+    files |= operator.listings(case, tensors)
+    expected = operator.reference(case, tensors, Picker(_seed(case)))
+    done = operator.dry_run(case, tensors)
+    files |= done.files
+    if done.outputs is not None:
+        _check(done.outputs, expected)
+    return done.reason
+
+
+def _seed(case: Case) -> int:
+    return int(case.id[:15], 16)
+
+
+def _check(outputs: Any, expected: Any) -> Any:
+    if fault := mismatch(outputs, expected):
         raise WrongResult(fault)
-    return call
+    return outputs
