@@ -87,9 +87,9 @@ def _fault(output: Tensor, expected: Expected) -> str | None:
         return None
     first, last = wrong[0].tolist(), wrong[-1].tolist()
     return (
-        f"{'' if seen.any() else 'is all zeros and '}differs from the reference in {len(wrong)} of {seen.numel()} "
-        f"checked elements, from {first} to {last}{_regions(expected, differs)}: "
-        f"{float(seen[tuple(first)]):.6g} where {float(wanted[tuple(first)]):.6g} was expected"
+        f"differs from the reference in {len(wrong)} of {seen.numel()} checked elements, from {first} to {last}"
+        f"{_regions(expected, differs)}: {float(seen[tuple(first)]):.6g} where {float(wanted[tuple(first)]):.6g} "
+        f"was expected{'' if seen.any() else '; it is all zeros'}"
     )
 
 
