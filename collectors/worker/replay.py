@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter, perf_counter_ns
 from typing import Any
 
+import torch
+
 from opledger.collectors.devices.base import EventTimedDevice, Step
 from opledger.collectors.operators import Maker
 from opledger.collectors.worker.collectives import checked_collective
@@ -57,17 +59,19 @@ class Replayer(Measurer):
     def _launches(self, case: Case) -> Iterator[Step]:
         """The calls of one case, layer after layer. They share the first input, which is the activation.
 
-        The other inputs are weights and caches, of which each layer has its own.
+        The other inputs are weights and caches, of which each layer has a copy of its own.
         """
         if is_collective(case.kernel_type):
             # Its buffer starts as zeros, which stay zeros, so nothing needs to be reset between calls.
             call, _, _ = checked_collective(Collective.from_case(case), self._device, self._group.rank)
             yield from itertools.repeat(call)
-        operator, activation = self._catalogue[case.kernel_type], list[Any]()
+        operator = self._catalogue[case.kernel_type]
+        tensors = operator.inputs(case, Maker(int(case.id[:15], 16), self._device.place))
         while True:
-            tensors = operator.inputs(case, Maker(int(case.id[:15], 16), self._device.place))
-            activation = activation or tensors[:1]
-            yield (operator.npu if self._device.kind == "npu" else operator.portable)(case, activation + tensors[1:])
+            yield (operator.npu if self._device.kind == "npu" else operator.portable)(case, tensors)
+            # By identity, because two slots may be one tensor.
+            copies = {id(tensor): tensor.clone() for tensor in tensors[1:] if isinstance(tensor, torch.Tensor)}
+            tensors = [tensors[0], *(copies.get(id(tensor), tensor) for tensor in tensors[1:])]
 
     def _marked_pass(self, steps: Sequence[Step]) -> list[float]:
         """Each step's microseconds."""
