@@ -119,7 +119,7 @@ class LightningIndexer(Operator):
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         query = case.inputs[0]
         expect(query, "the query", (None, None, 128))
-        return [TensorSpec((query.shape[0], 1, case.attrs["topk"]), dtype) for dtype in ("int32", query.dtype)]
+        return [TensorSpec((query.shape[0], 1, case.attrs["topk"]), "int32")]
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [*map(make.normal, case.inputs[:3]), *_paging_tensors(case, make)]
@@ -213,9 +213,7 @@ class SparseFlashAttention(Operator):
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         # The device faults unless each token's positions ascend and are in range. They are spread evenly.
-        seen = torch.tensor([request.visible(token) for request in _requests(case) for token in request.tokens])[
-            :, None
-        ]
+        seen = torch.tensor([[request.visible(token)] for request in _requests(case) for token in request.tokens])
         topk = case.attrs["topk"]
         spread = torch.arange(topk) * seen.clamp(min=topk) // topk
         query, cache, query_rope, rope_cache = (make.normal(case.inputs[slot]) for slot in (0, 1, 7, 8))
