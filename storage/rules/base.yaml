@@ -57,6 +57,13 @@ rules:
   - {ops: aten.exp, kernels: Exp}
   - {ops: tensor_cast.silu, kernels: Swish}
   - {ops: tensor_cast.swiglu, kernels: SwiGlu}
+  # What is left of a model's norms, rotations and activations where the simulator's patterns do not fuse them.
+  - {ops: aten.mean.dim, kernels: ReduceMean}
+  - {ops: aten.neg, kernels: Neg}
+  - {ops: aten.pow.Tensor_Scalar, kernels: Pow}
+  - {ops: aten.rsqrt, kernels: Rsqrt}
+  - {ops: aten.tanh, kernels: Tanh}
+  - {ops: tensor_cast.gelu, kernels: Gelu}
 
   # Moving data
   - {ops: aten.embedding, kernels: [GatherV2, GatherV3, GatherV2AiCore], tc_input_count: 2}

@@ -6,15 +6,19 @@ from dataclasses import replace
 from opledger.collectors.operators import Operator
 from opledger.core.case import Case
 from opledger.core.errors import InvalidCase
+from opledger.tasks.demand.calls import without_batch
 
 _FIRST = {0: 0}
 _OPERANDS = {0: 0, 1: 0}
+# Their rows keep the simulator's batch of one, because their axis counts it.
+_REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceSum")
 # For each kernel, the slots that have an axis of tokens, and that axis. Attention is missing on purpose: the simulator
 # pads its token count both ways, so a second row would make both ambiguous.
 _TOKEN_AXES: dict[str, dict[int, int]] = {
     **dict.fromkeys(["MatMulV2", "MatMulV3", "MatMulCommon", "RmsNorm", "RmsNormQuant", "RmsNormDynamicQuant"], _FIRST),
     **dict.fromkeys(["LayerNormV3", "AscendQuantV2", "DynamicQuant", "SwiGlu", "Swish", "Sigmoid", "Exp"], _FIRST),
-    **dict.fromkeys(["Cast", "MoeGatingTopK", "TopKV2", "SoftmaxV2", "ReduceMax", "ReduceSum"], _FIRST),
+    **dict.fromkeys(["Cast", "MoeGatingTopK", "TopKV2", "SoftmaxV2", "Gelu", "Tanh", "Pow", "Rsqrt"], _FIRST),
+    **dict.fromkeys(_REDUCTIONS, _FIRST),
     **dict.fromkeys(["AddRmsNorm", "AddRmsNormBias", "AddRmsNormQuant", "AddRmsNormDynamicQuant"], _OPERANDS),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "RealDiv"], _OPERANDS),
     "MoeTokenPermute": {0: 0, 1: 0},
@@ -39,6 +43,8 @@ def padded_cases(case: Case, operator: Operator) -> list[Case]:
     axes = _TOKEN_AXES.get(case.kernel_type, {})
     if case.kernel_type.startswith("MatMul") and len(case.inputs[0].shape) == 1:  # addmm has its bias first.
         axes = {1: 0}
+    elif case.kernel_type in _REDUCTIONS and without_batch(case.inputs[0]) != case.inputs[0]:
+        axes = {0: 1}
     present = {slot: axis for slot, axis in axes.items() if slot < len(case.inputs) and case.inputs[slot].shape}
     if not present:
         return []

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
-from opledger.core.tensors import DTYPES, TensorSpec, dtype_name
+from opledger.core.tensors import DTYPES, FLOATS, TensorSpec, dtype_name
 from opledger.core.topology import tier_of
 from opledger.storage.mapping import kernels_of
 from opledger.tasks.demand.calls import Call, Query, Unanswerable, tensors_in, without_batch
@@ -51,7 +51,7 @@ def _scalars(call: Call) -> dict[str, Any]:
     """What shapes alone leave open."""
     if call.name.startswith("grouped_matmul"):
         return {"experts": len(call.arg(0, tuple))}
-    if call.name in ("sum", "amax"):
+    if call.name in ("sum", "amax", "mean"):
         if len(call.arg(1, tuple)) != 1:
             raise Unanswerable("only a reduction along one axis can be measured")
         return {"axis": call.args[1][0]}
@@ -117,8 +117,10 @@ def _attention(call: Call, kernels: tuple[str, ...]) -> Query:
     if len(call.args) < 8 or call.args[6] is None:
         raise Unanswerable("the simulator looks up only attention that has sequence lengths")
     query, key = call.arg(0, TensorSpec), call.arg(1, TensorSpec)
-    if key.dtype != query.dtype:
-        raise Unanswerable(f"attention over a {key.dtype} cache cannot be measured")
+    if key.dtype != query.dtype or query.dtype not in FLOATS:
+        raise Unanswerable(
+            f"no kernel of the catalogue attends with a {query.dtype} query to a {key.dtype} paged cache"
+        )
     _, block_size, kv_heads, dim = call.shape(1, 4)
     tokens, requests = call.shape(0, 3 if len(query.shape) == 3 else 2)[0], call.shape(4, 2)[0]
     shape = (tokens, query.numel // tokens // dim, dim)

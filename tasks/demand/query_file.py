@@ -12,6 +12,8 @@ from opledger.tasks.demand.reprs import measured_dtype
 
 MAX_LINES = 100_000
 
+# These say how the simulator searched, and nothing about the kernel's work.
+_BOOKKEEPING = ("tc_input_count", "composite_query_mode")
 _Shapes = list[tuple[Annotated[int, Field(ge=0)], ...]]
 
 
@@ -56,10 +58,10 @@ def _query(line: _Line) -> Query:
         pairs = zip(shapes, dtypes, strict=False)
         return tuple(TensorSpec(shape, measured_dtype(dtype)) for shape, dtype in pairs if shape)
 
-    attrs = {name: value for name, value in line.attributes.items() if value is not None}
+    attrs = {name: value for name, value in line.attributes.items() if value is not None and name not in _BOOKKEEPING}
     if line.query_mode == "moe_fused":
         attrs.setdefault("ep_size", line.expert_parallel_size)
     if line.input_dtypes:
         attrs["dtype"] = measured_dtype(line.input_dtypes[0])
     inputs, outputs = specs(line.input_shapes, line.input_dtypes), specs(line.output_shapes, line.output_dtypes)
-    return Query((line.kernel_type,), inputs, outputs, len(inputs), line.query_mode, attrs)
+    return Query((line.kernel_type,), inputs, outputs, len(inputs), line.query_mode.removeprefix("composite_"), attrs)

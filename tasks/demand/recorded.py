@@ -24,7 +24,9 @@ def recorded_search(asked: Query, entry: Mapping[str, Any]) -> Query | Collectiv
         tier = attrs.get("topology_tier")
         if type(tier) is not int:
             raise Unanswerable(f"the line does not give the group's topology_tier; {_USE_CHROME}")
-        return Collective(OPS[kernel], dtype, _size(asked, "message_bytes"), _size(asked, "num_devices"), tier)
+        # A line gives bytes and no dtype. Models send their activations.
+        size = _size(asked, "message_bytes")
+        return Collective(OPS[kernel], "int8" if size % 2 else "bf16", size, _size(asked, "num_devices"), tier)
     if asked.mode.startswith("attention"):
         return _attention(asked, dtype)
     if asked.mode == "cache_postprocess":
@@ -42,7 +44,7 @@ def recorded_search(asked: Query, entry: Mapping[str, Any]) -> Query | Collectiv
         return Query(asked.kernels, asked.inputs, mode="row", attrs={"ep_size": _size(asked, "ep_size")})
     # The mapping may have changed since the line was written. A part of a larger operator keeps its own kernel.
     whole = entry.get("kernel_type") and not entry.get("composite") and entry.get("query_mode") != "moe_fused"
-    kernels = tuple(kernels_of(dict(entry))) if whole else asked.kernels
+    kernels = tuple(kernels_of(dict(entry))) if whole and asked.mode != "mtp_projection" else asked.kernels
     if kernel in kernels:
         kernels = tuple(dict.fromkeys([kernel, *kernels]))
     return replace(asked, kernels=kernels, mode="elementwise" if asked.mode == "elementwise" else "inputs", attrs={})

@@ -7,7 +7,7 @@ from typing import Any
 
 from opledger.collectors.operators.lengths import MAX_REQUESTS
 from opledger.core.errors import InputError
-from opledger.core.tensors import TensorSpec
+from opledger.core.tensors import FLOATS, TensorSpec
 from opledger.storage.rules.builtin import views
 from opledger.tasks.demand.calls import Call, Trace, Unanswerable, Values
 
@@ -21,13 +21,14 @@ _CACHES = {
     "reshape_and_cache": (2,),
     "concat_and_cache_mla": (2,),
 }
+_ARITHMETIC = ("add", "mul", "div", "pow", "mean", "rsqrt", "silu", "gelu", "tanh", "convert_element_type")
 # The arguments that have an axis of tokens, in the operators of dense models. So has every output.
 _ACTIVATIONS = {
     **dict.fromkeys(["mm", "matmul_all_reduce", "static_quant_linear", "static_quant_linear_all_reduce"], (0,)),
-    **dict.fromkeys(["all_reduce", "all_gather", "quantize", "silu", "clone", "convert_element_type"], (0,)),
+    **dict.fromkeys(["all_reduce", "all_gather", "quantize", "clone"], (0,)),
     **dict.fromkeys(["dynamic_quantize_symmetric", "dynamic_quantize_asymmetric"], (0,)),
     **dict.fromkeys(["attention", "attention_quant"], (0,)),
-    **dict.fromkeys(["add", "mul", "swiglu"], (0, 1)),
+    **dict.fromkeys([*_ARITHMETIC, "swiglu"], (0, 1)),
     **dict.fromkeys(["addmm", "embedding"], (1,)),
     "apply_rope": (0, 1, 2, 3),
     "reshape_and_cache": (0, 1, 3),
@@ -137,6 +138,10 @@ def _with_tokens(call: Call, old: _Batch, new: _Batch) -> Call:
             return tuple(map(grown, value))
         if not isinstance(value, TensorSpec) or not value.shape:
             return value
+        if call.name in _ARITHMETIC and len(value.shape) == 1 and value.dtype in FLOATS:
+            return value  # The weight of a norm that was not fused.
+        if call.name in _ARITHMETIC and len(value.shape) > 3:
+            raise Unanswerable(f"{call.op} has {value}, whose tokens may come before or after its heads")
         axis = int(len(value.shape) > 2) if axis is None else axis
         size = value.shape[axis] if axis < len(value.shape) else None
         # After its last layer, a prefill keeps one token of each request.

@@ -32,7 +32,7 @@ def row_for(query: Query, operator: Operator, kind: DeviceKind) -> Case:
         # The simulator's fused product returns half the columns, and its RoPE returns the key first.
         outputs = []
     inputs = _SLOTS.get(kernel, _as_asked)(query, kind)
-    if kernel in ("ConcatD", "ReduceSum", "ReduceMax"):
+    if kernel in ("ConcatD", "ReduceSum", "ReduceMax", "ReduceMean"):
         # Their axis counts the batch.
         inputs, outputs = list(query.inputs), list(query.outputs)
     # A kernel that declares no attributes gets none.
@@ -60,8 +60,9 @@ def _as_asked(query: Query, kind: DeviceKind) -> Slots:
 def _elementwise(query: Query) -> Slots:
     """Only the output is matched. Operands of another dtype are converted by a kernel of their own."""
     require(query.inputs and query.outputs, "the simulator matches no row for scalars")
-    output = query.outputs[0]
-    inputs = (without_batch(spec) if len(spec.shape) == len(output.shape) else spec for spec in query.inputs)
+    output, axes = query.outputs[0], max(len(spec.shape) for spec in query.inputs)
+    stripped = len(without_batch(output).shape) < axes
+    inputs = (without_batch(spec) if stripped and len(spec.shape) == axes else spec for spec in query.inputs)
     return [replace(spec, dtype=output.dtype) for spec in inputs]
 
 
@@ -196,10 +197,11 @@ def _attention(query: Query, kernel: str) -> Case:
         shapes, attrs["topk"] = [x.shape, (blocks, size, 1, dim)], given["topk"]
     elif given.get("latent"):
         shapes = [(tokens, heads, 1, dim), *[(blocks, 1, size, dim)] * 2]
-    elif rope or kv_lengths == given["query_lengths"]:
-        # vllm-ascend attends to fresh keys directly, without going through the cache.
+    elif rope:
+        # A latent prefill attends to keys that it has just expanded, and not to the cache.
         shapes, attrs["kv_cache_mode"] = [x.shape, *[(sum(kv_lengths), kv_heads, dim)] * 2], "contiguous"
     else:
+        # A first prefill too: the simulator passes a block table, and its later releases match only paged rows to that.
         shapes = [x.shape, *[(blocks, size, kv_heads * dim)] * 2]
     if rope and not given.get("topk"):
         shapes += [(*shape[:-1], rope) for shape in shapes[:2]]

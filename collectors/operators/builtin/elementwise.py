@@ -1,8 +1,7 @@
 """Arithmetic on each element."""
 
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opledger.collectors.operators import (
@@ -111,61 +110,6 @@ class RealDiv(Div):
     """The same call, under the name that some CANN releases report."""
 
     kernel_type = "RealDiv"
-
-
-class Unary(Operator):
-    dtypes: tuple[str, ...] = FLOATS
-
-    def function(self) -> Callable[[Tensor], Tensor]:
-        raise NotImplementedError
-
-    def formula(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def outputs(self, case: Case) -> Sequence[TensorSpec]:
-        (x,) = slots(case, "x")
-        expect(x, "x", None, *self.dtypes)
-        return [x]
-
-    def portable(self, case: Case, tensors: list[Any]) -> Call:
-        function, x = self.function(), tensors[0]
-        return lambda: function(x)
-
-    def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
-        return [Expected(self.formula(pick.rows(tensors[0])), pick.rows)]
-
-
-class Exp(Unary):
-    kernel_type = "Exp"
-    ascend = Reference("torch.exp", ("aclnnExp",))
-
-    def function(self) -> Callable[[Tensor], Tensor]:
-        return torch.exp
-
-    def formula(self, x: Tensor) -> Tensor:
-        return torch.pow(math.e, x)
-
-
-class Sigmoid(Unary):
-    kernel_type = "Sigmoid"
-    ascend = Reference("torch.sigmoid", ("aclnnSigmoid",))
-
-    def function(self) -> Callable[[Tensor], Tensor]:
-        return torch.sigmoid
-
-    def formula(self, x: Tensor) -> Tensor:
-        return (1 + (-x).exp()).reciprocal()
-
-
-class Swish(Unary):
-    kernel_type = "Swish"
-    ascend = Reference("torch.nn.functional.silu", ("aclnnSilu",))
-
-    def function(self) -> Callable[[Tensor], Tensor]:
-        return torch.nn.functional.silu
-
-    def formula(self, x: Tensor) -> Tensor:
-        return x / (1 + (-x).exp())
 
 
 class Cast(Operator):

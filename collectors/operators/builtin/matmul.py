@@ -210,7 +210,7 @@ class QuantBatchMatmulV3(Operator):
         def call() -> Tensor:
             total = int8_product(x, weight)
             scaled: Tensor = (total if bias is None else total + bias) * scale.float()
-            return (scaled if token_scale is None else scaled * token_scale[:, None]).to(dtype)
+            return (scaled if token_scale is None else scaled.mul_(token_scale[:, None])).to(dtype)
 
         return call
 

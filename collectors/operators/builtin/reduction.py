@@ -108,6 +108,15 @@ class ReduceSum(Reduction):
         return rows.cumsum(-1)[:, -1:]
 
 
+class ReduceMean(ReduceSum):
+    kernel_type = "ReduceMean"
+    ascend = Reference("torch.mean", ("aclnnMean",))
+    function = "mean"
+
+    def formula(self, rows: Tensor) -> Tensor:
+        return super().formula(rows) / rows.shape[-1]
+
+
 class ReduceMax(Reduction):
     kernel_type = "ReduceMax"
     ascend = Reference("torch.amax", ("aclnnAmax",))
