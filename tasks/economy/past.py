@@ -56,6 +56,7 @@ class Past:
     runs: int
     noise: float | None
     in_doubt: bool
+    run_id: str
     measured_at_ns: int
     device_seconds: float
     operator_version: int
@@ -139,6 +140,7 @@ def _summary(rows: Sequence[_Row]) -> tuple[Past, list[float]]:
         runs=len(level),
         noise=noise,
         in_doubt=rows[-1] is not last,
+        run_id=last.run_id,
         measured_at_ns=last.measured_at_ns,
         device_seconds=last.device_seconds,
         operator_version=last.operator_version,

@@ -14,7 +14,8 @@ Marks = NDArray[np.bool_]
 _OVERHEAD_US, _CALLS = 10_000, 10
 # The grid's cost is itself an estimate, so a little of it is left unspent.
 _MARGIN = 0.98
-_FIRST_POINTS = 3
+# Points that every curve starts with. Scouts make up for some of them.
+_FIRST_POINTS, _FIRST_POINTS_WITH_SCOUTS = 5, 3
 _CURVES_PER_SCOUT = 25
 _ROUNDS = 7
 # A stretch is straight if refining it would not win this much, summed over its candidates, for each new point.
@@ -55,12 +56,12 @@ class Refiner:
     def _opening(self, available: Marks) -> Marks:
         """Every curve's ends and a few points between, and the whole of a few curves, which scout for the rest."""
         opening = np.zeros_like(available)
+        scouts = _spread_out(np.log(self.sizes), int(min(1, self.effort) * len(available) / _CURVES_PER_SCOUT))
+        between = np.linspace(0, len(self.positions) - 1, _FIRST_POINTS_WITH_SCOUTS if scouts else _FIRST_POINTS)
+        opening[scouts] = opening[:, between.round().astype(int)] = True
         for curve, row in enumerate(available):
             if row.any():
-                first, last = np.flatnonzero(row)[[0, -1]]
-                opening[curve, np.linspace(0, len(row) - 1, _FIRST_POINTS).round().astype(int)] = True
-                opening[curve, [first, last]] = True
-        opening[_spread_out(np.log(self.sizes), int(min(1, self.effort) * len(available) / _CURVES_PER_SCOUT))] = True
+                opening[curve, np.flatnonzero(row)[[0, -1]]] = True
         return opening & available
 
     def _best_buys(self, lines: Numbers, known: Marks, available: Marks, sizes: Numbers) -> Marks:
@@ -106,8 +107,8 @@ class Refiner:
         chords = theirs[:, :1] + (theirs[:, -1:] - theirs[:, :1]) * (x - x[0]) / (x[-1] - x[0])
         # Or it keeps the slope that it has on either side, and switches from one to the other somewhere between.
         slopes = np.diff(lines[curve]) / np.diff(self.positions)
-        before = slopes[first - 1] if first else 0
-        after = slopes[last] if known[curve, last + 1 :].any() else own[-1] / x[-1]
+        before = slopes[first - known[curve, :first].any()]
+        after = slopes[last - 1 + known[curve, last + 1 :].any()]
         sides = np.clip([own[0] + before * (x - x[0]), own[-1] - after * (x[-1] - x)], own.min(), own.max())
         switches = np.linspace(0, len(x) - 1, 6)[1:-1, None]
         switched = np.where(np.arange(len(x)) < switches, sides[0], sides[1])

@@ -46,16 +46,12 @@ class Tonight:
 
 def _canary(fresh: Sequence[Planned], pasts: Mapping[str, Past], share: float) -> list[str]:
     """The longest unmeasured, for `share` of the cases' device time. Up to half goes to one case of each kernel."""
-    # By the day, so that the cases of one night come up in the order of their ids, which is a random one.
-    day = {planned.case.id: pasts[planned.case.id].measured_at_ns // (86400 * 10**9) for planned in fresh}
-    cost = {case_id: max(pasts[case_id].device_seconds, 1e-6) for case_id in day}
-    newest = sorted(day, key=lambda case_id: pasts[case_id].measured_at_ns)
-    # The newest half wait in any case, so that the canary also rotates among several runs of one day.
-    recent = set(newest[(len(newest) + 1) // 2 :])
-    queue = sorted(day, key=lambda case_id: (day[case_id], case_id in recent, case_id))
+    cost = {planned.case.id: max(pasts[planned.case.id].device_seconds, 1e-6) for planned in fresh}
+    # Run ids sort by time. The cases of one run come up in the order of their ids, which is a random one.
+    queue = sorted(cost, key=lambda case_id: (pasts[case_id].run_id, case_id))
     kernel = {planned.case.id: planned.case.kernel_type for planned in fresh}
     heads = {kernel[case_id]: case_id for case_id in reversed(queue)}
-    last_seen = {kernel[case_id]: position for position, case_id in enumerate(newest)}
+    last_seen = {kernel[case_id]: position for position, case_id in enumerate(queue)}
     chosen, spent, allowed = dict[str, None](), 0.0, share * sum(cost.values())
     for candidates, limit in (([heads[name] for name in sorted(heads, key=last_seen.__getitem__)], 0.5), (queue, 1)):
         for case_id in candidates:

@@ -1,0 +1,84 @@
+"""A cluster whose times a test dictates. Everything but the workers is real."""
+
+import math
+import time
+from contextlib import closing
+
+import pandas as pd
+import yaml
+from made_up import CPU, rows
+
+from opledger.collectors.attempt import Attempt
+from opledger.collectors.hosts import Host, Slot
+from opledger.tasks.begin import begin
+from opledger.tasks.economy.schedule import scheduled
+from opledger.tasks.measure import lanes_for
+from opledger.tasks.publish import publish
+from opledger.tasks.request import Request, conclude
+from opledger.tasks.survey import Reach, Site
+
+
+def sweep(kernel="Add", sizes=(1, 2, 3, 4), **more):
+    return {"kernel": kernel, "inputs": "bf16[T,64]; bf16[T,64]", "sweep": {"T": list(sizes)}} | more
+
+
+def size(case):
+    return case.attrs.get("message_bytes") or case.inputs[0].shape[0]
+
+
+class Cluster:
+    """`time_of(case, ranks, earlier)` gives a time, one for each rank, or a failure's status. `earlier` counts the
+    run's attempts at that case. `tried` lists each (case, ranks) of the last run."""
+
+    def __init__(self, directory, operators=(), collectives=(), grid=(1,), **history):
+        self.directory, self.grid, self.driver, self.tried = directory, grid, "1.0", []
+        self.store = directory / "store"
+        self.configure(operators, collectives, **history)
+
+    def configure(self, operators=(), collectives=(), plugins=(), **history):
+        suite = {"operators": list(operators), "collectives": list(collectives), "plugins": list(plugins)}
+        cluster = {"devices": list(range(math.prod(self.grid)))}
+        config = {"clusters": {"test": cluster}, "suites": "suite.yaml", "history": history}
+        for name, content in (("suite", suite), ("config", config)):
+            (self.directory / f"{name}.yaml").write_text(yaml.safe_dump(content))
+
+    def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
+        request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []
+        ranks, host = range(math.prod(self.grid)), Host("node", "python")
+        facts = {"chip": "test", "driver": self.driver, "libraries": {}, "environment": {}, "cache_bytes": 0}
+        slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
+        site = Site(request.target, Reach(CPU, self.grid, frozenset(ranks)), slots, facts)
+        with closing(begin(request.store, site, request.selectors, resume, incremental)) as run:
+            for shard in scheduled(run, site, until):
+                for cases in run.rounds(shard, until):
+                    for lane in lanes_for(run, site, cases):
+                        for case in lane.pending:
+                            if time.monotonic() < until:
+                                run.add(self._attempt(case, lane.slots, time_of, len(run.attempts.get(case.id, ()))))
+                run.record(run.check(shard, until))
+            return conclude(run, publish(request.store) if published else None, [])
+
+    def _attempt(self, case, slots, time_of, earlier):
+        ranks, place = tuple(slot.index for slot in slots), " ".join(map(str, slots))
+        times = time_of(case, ranks, earlier)
+        self.tried.append((case, ranks))
+        if isinstance(times, str):
+            return Attempt(case.id, times, "as the test said", place=place)
+        samples = [[each] * 10 for each in (times if isinstance(times, list) else [times] * len(ranks))]
+        return Attempt(case.id, "ok", "", False, samples, "event", "hot", place, device_seconds=1.0)
+
+    @property
+    def sizes(self):
+        return sorted({size(case) for case, _ in self.tried})
+
+    def ledger(self, summary=None):
+        table = pd.read_parquet(self.store / "measurements")
+        return table[table.run_id == summary.run_id] if summary else table
+
+    def published(self, kernel="Add"):
+        table = rows(self.store / "database" / str(CPU) / f"{kernel}.csv")
+        return {int(row["Input Shapes"].split(",")[0]): float(row["Average Duration(us)"]) for row in table}
+
+
+def found(summary, check):
+    return [finding for finding in summary.findings if finding.check == check]
