@@ -11,6 +11,7 @@ import pyarrow as pa
 from opledger.collectors.captures.kernels import COUNTERS
 from opledger.collectors.worker.markers import read_marker
 from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
 
 _Row = dict[str, Any]
 
@@ -21,7 +22,7 @@ class Unattributable(Exception):
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """A sample is the sum of one call's kernels. Core, state and counters are those of the longest kernel."""
+    """A sample is how long one call's kernels ran. Core, state and counters are those of the longest kernel."""
 
     samples_us: list[float]
     launched_kernels: list[str]
@@ -33,6 +34,8 @@ class KernelTimes:
 class Attribution:
     def __init__(self, kernels: pa.Table) -> None:
         """`kernels` are one device's, in order of start."""
+        if kernels["start_ns"].null_count:
+            raise InputError("the capture has kernels without a start time, which cannot be placed between markers")
         self._calls: dict[int, list[list[_Row]]] = defaultdict(list)
         opened, inside = None, list[_Row]()
         for row in kernels.to_pylist():
@@ -63,12 +66,22 @@ class Attribution:
         names = sorted(by_name, key=lambda name: -sum(row["duration_us"] for row in by_name[name]))
         longest = by_name[names[0]]
         return KernelTimes(
-            samples_us=[sum(row["duration_us"] for row in call) for call in calls],
+            samples_us=[_busy_us(call) for call in calls],
             launched_kernels=names,
             core_type=longest[0]["core_type"],
             op_state=longest[0]["op_state"],
             counters={name: statistics.fmean(values) for name in COUNTERS if (values := _known(longest, name))},
         )
+
+
+def _busy_us(call: Sequence[_Row]) -> float:
+    """The sum of the durations, in which an overlap counts once: a PyPTO launch runs on three streams at a time."""
+    busy, end = 0.0, 0.0
+    for row in call:
+        start = (row["start_ns"] - call[0]["start_ns"]) / 1000
+        busy += row["duration_us"] - min(row["duration_us"], max(0.0, end - start))
+        end = max(end, start + row["duration_us"])
+    return busy
 
 
 def _name(row: _Row) -> str:

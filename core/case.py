@@ -65,4 +65,7 @@ CASE_COLUMNS = (
     "output_formats",
     "attrs",
 )
-_SHOWN_ATTRS = ("num_devices", "topology_tier", "avg_seq_len", "ep_size")
+_SHOWN_ATTRS = (
+    *("num_devices", "topology_tier", "avg_seq_len", "ep_size"),
+    *("form", "tile", "cores", "mask", "to", "rounding", "pattern", "order"),
+)

@@ -12,6 +12,7 @@ from opledger.core.finding import Finding
 from opledger.core.tensors import dtype_name
 from opledger.core.topology import tier_of
 from opledger.storage.kernel_tables import PROFILING_AVERAGE
+from opledger.storage.lookup_origins import ORIGIN_COLUMNS
 
 _Key = tuple[int, int, int]
 
@@ -41,7 +42,12 @@ def collective_tables(
         kept = {key: row for key, row in sorted(table.items()) if row["source"] != "profile" or key[:2] not in measured}
         records = [_record(key, row, overheads.get(OPS.get(kernel, ""), {})) for key, row in kept.items()]
         headings = [*TABLE_COLUMNS, *[PROFILING_AVERAGE] * any(PROFILING_AVERAGE in record for record in records)]
-        yield kernel, pa.Table.from_pylist(records, pa.schema((heading, pa.string()) for heading in headings))
+        yield (
+            kernel,
+            pa.Table.from_pylist(
+                records, pa.schema((heading, pa.string()) for heading in (*headings, *ORIGIN_COLUMNS))
+            ),
+        )
 
 
 def _has_tier(ranks: list[int], tier: int, grid: Sequence[int]) -> bool:
@@ -70,4 +76,8 @@ def _record(key: _Key, row: Mapping[str, Any], overheads: Mapping[int, float]) -
         "topology_tier": str(tier),
         PROFILING_AVERAGE if profiled else "Duration(us)": text,
         "bandwidth_gbps": f"{message_bytes / duration / 1000:.2f}",
+        "Spread": "" if row["spread"] is None else f"{row['spread']:.3f}",
+        "Samples": str(row["sample_count"]),
+        "Source": row["source"],
+        "Run ID": row["run_id"],
     }

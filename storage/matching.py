@@ -102,10 +102,12 @@ class Keys:
     """Rows with equal `dims` and `kind` answer the same queries.
 
     `dims` holds the compared shapes right-aligned in zeros, without a leading 1, so that descending order puts every
-    row before those whose padded size it has. `eager` rows answer a padded query as readily as an exact row does.
+    row before those whose padded size it has. `paddable` is the size from which each of them is padded, or 0
+    where it is not. `eager` rows answer a padded query as readily as an exact row does.
     """
 
     dims: Integers
+    paddable: Integers
     kind: Integers
     eager: Flags
 
@@ -114,7 +116,7 @@ class Keys:
         return np.column_stack([self.dims, self.kind])
 
     def take(self, indices: Any) -> "Keys":
-        return Keys(self.dims[indices], self.kind[indices], self.eager[indices])
+        return Keys(self.dims[indices], self.paddable[indices], self.kind[indices], self.eager[indices])
 
 
 def keys_of(rows: pa.Table, lookup: Lookup) -> Keys:
@@ -126,21 +128,25 @@ def keys_of(rows: pa.Table, lookup: Lookup) -> Keys:
         # A query of (requests, heads, 1, dim) is read as (tokens, heads, dim).
         squeezed = dims[:, 0, -4] > 0
         dims[squeezed, 0, -4:] = np.column_stack([0 * dims[squeezed, 0, -1], dims[squeezed][:, 0, [-4, -3, -1]]])
+        paddable = dims
     else:
         if side == "input":
             _untile(dims, rows["input_formats"])
+        # A leading 1 is a batch to one query, and a single token that pads to 16 to another.
+        paddable = dims.copy()
         leading = np.minimum((dims == 0).sum(axis=2, keepdims=True), dims.shape[2] - 1)
         first = np.take_along_axis(dims, leading, 2)
         np.put_along_axis(dims, leading, np.where((first == 1) & (leading < dims.shape[2] - 1), 0, first), 2)
     eager = np.full(len(rows), lookup.mode in ("elementwise", "moe_fused"))
     if products and slots > 1:
-        # A match through transposition forgets that it was also padded.
+        # A transposed weight must match exactly, and the match then forgets that the other input was padded.
         eager = (dims[:, 1, -1] == dims[:, 0, -1]) & (dims[:, 1, -1] != dims[:, 1, -2])
         dims[eager, 1, -2:] = dims[eager, 1, -2:][:, ::-1]
+        paddable[eager, 1] = 0
     ranks = (dims > 0).any(axis=2).sum(axis=1)
     kind = codes(lambda dtypes, attrs: _kind(dtypes, attrs, lookup), rows[f"{side}_dtypes"], rows["attrs"])
-    flat = dims.reshape(len(rows), -1)
-    return Keys(flat[:, flat.any(axis=0)], kind * (slots + 1) + ranks, eager)
+    used = dims.any(axis=0)
+    return Keys(dims[:, used], paddable[:, used], kind * (slots + 1) + ranks, eager)
 
 
 def _dimensions(shapes: pa.ChunkedArray, count: int | None) -> Integers:
@@ -189,15 +195,17 @@ def pads_to(small: Any, large: Any) -> Any:
 def padded_pairs(keys: Keys) -> Iterator[tuple[int, Integers]]:
     """Each row whose query also matches other rows through padding, with those rows."""
     # Padding never crosses a multiple of 64, so only rows within one such bucket can meet.
-    buckets = np.column_stack([keys.kind, -(-keys.dims // 64)])
+    buckets = np.column_stack([keys.kind, -(-np.maximum(keys.dims, 1) // 64)])
     order = np.lexsort(buckets.T)
     for members in np.split(order, np.flatnonzero(run_starts(buckets[order]))[1:]):
         if len(members) < 2:
             continue
         dims = keys.dims[members]
-        varying = dims[:, (dims != dims[0]).any(axis=0)]
-        for large in np.flatnonzero((varying % 8 == 0).any(axis=1)):
-            smaller = pads_to(varying, varying[large]).all(axis=1) & (varying != varying[large]).any(axis=1)
+        columns = (dims != dims[0]).any(axis=0)
+        varying, paddable = dims[:, columns], keys.paddable[members][:, columns]
+        for large in np.flatnonzero(((varying % 8 == 0) & (varying > 0)).any(axis=1)):
+            equal = varying == varying[large]
+            smaller = (equal | (pads_to(paddable, varying[large]) & (paddable > 0))).all(axis=1) & ~equal.all(axis=1)
             if smaller.any():
                 yield int(members[large]), members[smaller]
 

@@ -15,7 +15,10 @@ from opledger.storage.store import Store
 def derive_again(store: Store, run_id: str) -> list[dict[str, Any]]:
     """A row for each attempt in each capture."""
     directory = RunDirectory(store.runs / run_id)
-    jobs = sorted(directory.path.glob("captures/*/job.json")) if is_safe_name(run_id) else []
+    if not is_safe_name(run_id):
+        raise InputError(f"{run_id!r} is not a run id; they are the names under STORE/runs")
+    store.fetch(directory.path / "captures")
+    jobs = sorted(directory.path.glob("captures/*/job.json"))
     if not jobs:
         raise InputError(
             f"{directory.path} has no captures: only runs in kernel mode do, for as long as `keep.captures`"

@@ -1,5 +1,6 @@
 """Choosing the ranks on which a collective is measured."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -20,7 +21,8 @@ def group_for(size: int, tier: int, grid: Sequence[int], ranks: Collection[int])
             return tuple(usual)
         # Part of the block is missing. Deal ranks out over the inner blocks that are there.
         present = [rank for rank in consecutive_group(block, tier, grid, anchor) if rank in ranks]
-        dealt = sorted(present, key=lambda rank: (rank % inner, rank))
+        blocks = (list(members) for _, members in itertools.groupby(present, key=lambda rank: rank // inner))
+        dealt = [rank for turn in itertools.zip_longest(*blocks) for rank in turn if rank is not None]
         for group in (present[:size], sorted(dealt[:size])):
             if len(group) == size and tier_of(group, grid) == tier:
                 return tuple(group)

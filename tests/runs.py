@@ -10,7 +10,7 @@ import yaml
 COMMAND = [sys.executable, "-m", "opledger"]
 FAULTY = str(Path(__file__).parent / "pipeline/faulty_operators.py")
 # No test may depend on how quiet the machine is.
-PATIENT = {"max_spread": 1000, "max_uncertainty": 1000, "max_sampling_time": 0.05}
+PATIENT = {"max_spread": 1000, "max_uncertainty": 1000, "max_sampling_time": 0.05, "cache": "hot"}
 
 
 def add(size):
@@ -25,6 +25,7 @@ def run_options(directory, operators=(), collectives=(), cluster=None, **measure
     """Writes a suite and a configuration. Returns the options that run them into directory/store."""
     suite = {"plugins": FAULTY, "operators": list(operators), "collectives": list(collectives)}
     config = {"clusters": {"test": cluster or {"device": "cpu"}}, "measure": PATIENT | measure, "suites": "suite.yaml"}
+    config["history"] = {"check": False}
     for name, content in (("suite", suite), ("config", config)):
         (directory / f"{name}.yaml").write_text(yaml.safe_dump(content))
     return ["--config", str(directory / "config.yaml"), "--store", str(directory / "store"), "--json"]
