@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,23 +11,14 @@ from opledger.cli.output import out, print_findings, print_json, print_table, re
 from opledger.core.errors import InputError
 from opledger.core.stack import Stack
 
-if TYPE_CHECKING:
-    from opledger.tasks.import_capture import ImportResult
-
-CaptureArgument = Annotated[
-    Path,
-    typer.Argument(
-        metavar="PATH",
-        help="A PROF_ or torch_npu.profiler directory, a parent of several, or one kernel CSV or database file.",
-    ),
-]
+_CAPTURE = "A PROF_ or torch_npu.profiler directory, a parent of several, or one kernel CSV or database file."
 
 commands = typer.Typer()
 
 
 @commands.command()
 def check(
-    path: CaptureArgument,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help=_CAPTURE)],
     expect: Annotated[
         str | None,
         typer.Option(metavar="NAME|FILE", help="operator, communication, communication-full, or a profile of yours."),
@@ -46,7 +37,7 @@ def check(
 
 @commands.command("import")
 def import_(
-    path: CaptureArgument,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help=f"{_CAPTURE} Or a directory with op_mapping.yaml.")],
     stack: StackOption,
     store: StoreOption = DEFAULT_STORE,
     grid: Annotated[
@@ -59,15 +50,32 @@ def import_(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Record a profiler capture in the ledger."""
+    """Record a profiler capture in the ledger, or adopt an existing database."""
+    from opledger.storage.mapping import FILE_NAME
     from opledger.storage.store import Store
     from opledger.tasks.import_capture import import_capture
+    from opledger.tasks.import_database import import_database
 
-    result = import_capture(Store.at(store), Stack.parse(stack), path, _grid(grid) if grid else None, world_size)
+    named, axes, opened = Stack.parse(stack), _grid(grid) if grid else None, Store.at(store)
+    # A stack's own directory, its mapping, or the root of a tree of databases.
+    candidates = (path.parent if path.name == FILE_NAME else path, path / str(named))
+    database = next((directory for directory in candidates if (directory / FILE_NAME).is_file()), None)
+    result = (
+        import_database(opened, named, database, axes)
+        if database
+        else import_capture(opened, named, path, axes, world_size)
+    )
     if as_json:
         print_json({"ok": True, **result.to_json()})
-    else:
-        _print_import(result)
+        return
+    print_findings(result.findings, per_check=5)
+    for line in result.summary():
+        out.print(line)
+    if result.unpublishable:
+        rows = ((f"{count:,}", reason) for reason, count in result.unpublishable.most_common())
+        print_table(("rows" if database else "kernels", "kept in the ledger but not published, because"), rows)
+    if result.cases["ok"]:
+        out.print("run `opledger publish` to regenerate the database")
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -82,20 +90,3 @@ def _grid(text: str) -> tuple[int, ...]:
     if not all(re.fullmatch(r"[1-9][0-9]{0,5}", size) for size in sizes):
         raise InputError(f"--grid {text}: write the sizes of the axes, outermost first, such as 48,8,2")
     return tuple(map(int, sizes))
-
-
-def _print_import(result: "ImportResult") -> None:
-    print_findings(result.findings, per_check=5)
-    for capture in result.already_imported:
-        out.print(f"already imported: {capture}")
-    if not result.run_id:
-        return
-    out.print(
-        f"imported {result.kernels:,} kernels ({result.total_us:,.3f} us) as {result.cases.total():,} cases, "
-        f"of which {result.cases['ok']:,} can be published (run {result.run_id})"
-    )
-    if result.unpublishable:
-        rows = ((f"{count:,}", reason) for reason, count in result.unpublishable.most_common())
-        print_table(("kernels", "kept in the ledger but not published, because"), rows)
-    if result.cases["ok"]:
-        out.print("run `opledger publish` to regenerate the database")

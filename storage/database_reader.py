@@ -5,24 +5,31 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pydantic import ConfigDict
+from pydantic import ConfigDict, PositiveInt
 
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import Document, Schema
 from opledger.storage.kernel_tables import AVERAGE, CELL_COLUMNS, PROFILING_AVERAGE
 from opledger.storage.mapping import FILE_NAME
-from opledger.storage.rules.user import MappingEntry
+from opledger.storage.rules.builtin import Overheads
+from opledger.storage.rules.user import MappingEntry, Policy
 
 # In the simulator's order of preference.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
+COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
 _LISTS = re.compile(r"_values$|_valid_blocks$|_shape$")
+
+
+class NotFetched(InputError):
+    """A table is a Git LFS pointer."""
 
 
 class _MappingFile(Schema):
@@ -30,7 +37,12 @@ class _MappingFile(Schema):
 
     operator_mappings: dict[str, MappingEntry]
     communication_data_ref: str | None = None
-    grid_shape: list[int] | None = None
+    grid_shape: list[PositiveInt] | None = None
+    torch_npu_reference: dict[str, dict[str, Any]] | None = None
+    latency_policy: Policy | None = None
+    query_selection_policy: Policy | None = None
+    interpolation_policy: Policy | None = None
+    dispatch_overhead_us: Overheads | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ class Sheet:
             cause = " ".join(str(error).split())
             raise InputError(f"{path} is not the comma-separated UTF-8 that the simulator reads: {cause}") from None
         if cells.columns[0].startswith("version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the table; run `git lfs pull`")
+            raise NotFetched(f"{path} is a Git LFS pointer, not the table; run `git lfs pull`")
         needed = ("message_bytes", "num_devices") if is_collective(path.stem) else ("Input Shapes", "Input Data Types")
         absent = [name for name in needed if name not in cells] + [AVERAGE] * cells.columns.intersection(
             DURATIONS
@@ -110,13 +122,14 @@ class Sheet:
             for heading in self.cells.columns
             if heading.startswith("Runtime ")
         }
-        for values in self.cells[list(names)].to_numpy().tolist():
-            attrs = {
-                name: _value(name, text.strip())
-                for name, text in zip(names.values(), values, strict=True)
-                if text.strip()
-            }
-            yield json.dumps(attrs, sort_keys=True, separators=(",", ":"))
+
+        @cache
+        def as_json(*texts: str) -> str:
+            cells = zip(names.values(), map(str.strip, texts), strict=True)
+            attrs = {name: _value(name, text) for name, text in cells if text}
+            return json.dumps(attrs, sort_keys=True, separators=(",", ":"))
+
+        return (as_json(*texts) for texts in self.cells[list(names)].to_numpy().tolist())
 
 
 def numbers(cells: pd.DataFrame, heading: str) -> np.ndarray:
@@ -127,7 +140,7 @@ def numbers(cells: pd.DataFrame, heading: str) -> np.ndarray:
 
 
 def _value(name: str, text: str) -> Any:
-    if re.fullmatch(r"-?\d+([,;]\s*-?\d+)*", text) and (_LISTS.search(name) or not text.lstrip("-").isdigit()):
+    if re.fullmatch(r"-?\d+([,;]\s*-?\d+)*" if _LISTS.search(name) else r"-?\d+(,\s*-?\d+)+", text):
         return [int(item) for item in re.split("[,;]", text)]
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

@@ -5,7 +5,7 @@ from typing import Any
 
 from opledger.core.finding import Finding
 from opledger.storage.mapping import kernels_of, queried_entries
-from opledger.storage.rules.builtin import Entry, views
+from opledger.storage.rules.builtin import Entry, common_ops, views
 
 _FUSED = "tensor_cast.matmul_all_reduce.default"
 _FUSED_QUANTISED = tuple(
@@ -62,6 +62,9 @@ def coverage_findings(mapping: Mapping[str, Any], tables: Collection[str], place
     if empty:
         message = f"{len(empty)} mapped kernels have no data, so the simulator estimates them: {', '.join(empty)}"
         yield Finding("no-data", "info", message, place)
+    if absent := sorted(common_ops() - mapping["operator_mappings"].keys()):
+        message = f"{len(absent)} operators have no entry, so the simulator estimates them: {', '.join(absent)}"
+        yield Finding("unmapped", "info", message, place)
     free = (
         op for op, entry in mapping["operator_mappings"].items() if entry.get("zero_cost") or entry.get("accepted_miss")
     )

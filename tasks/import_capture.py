@@ -1,6 +1,5 @@
 """Recording a profiler capture in the ledger."""
 
-import json
 import math
 import threading
 import time
@@ -27,8 +26,8 @@ from opledger.core.hardware import hardware_named
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.stack import Stack
 from opledger.storage import ledger
-from opledger.storage.files import locked, write_json
 from opledger.storage.store import Store
+from opledger.tasks.imports import earlier_imports, importing, record_import
 
 _FAMILY_GRIDS = {"ATLAS_800_A3": (48, 8, 2), "ATLAS_800_A2": (128, 8)}
 
@@ -55,6 +54,14 @@ class ImportResult:
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "findings": [finding.to_json() for finding in self.findings]}
 
+    def summary(self) -> Iterator[str]:
+        yield from (f"already imported: {capture}" for capture in self.already_imported)
+        if self.run_id:
+            yield (
+                f"imported {self.kernels:,} kernels ({self.total_us:,.3f} us) as {self.cases.total():,} cases, "
+                f"of which {self.cases['ok']:,} can be published (run {self.run_id})"
+            )
+
 
 @dataclass(frozen=True)
 class _Receipt:
@@ -75,12 +82,14 @@ def import_capture(
     captures = find_captures(path)
     if not captures:
         raise InputError(f"{path} {NO_CAPTURE}")
+    if stack.kind != "npu":
+        raise InputError(
+            f"a capture holds an Ascend NPU's times, and {stack} is not an Ascend stack; "
+            "its device must start with ATLAS or ASCEND, or its version must name cann"
+        )
     grid = tuple(grid or _default_grid(stack.device))
     result, run_id = ImportResult(str(stack)), new_run_id()
-    if stack.kind == "cpu":
-        message = f"a capture holds an NPU's timings, but is filed under {stack}, which names a CPU"
-        result.findings.append(Finding("stack", "warning", message, str(path)))
-    with locked(store.root / "import.lock"):
+    with importing(store):
         earlier = list(_receipts(store, stack))
         receipts: list[_Receipt] = []
         tables = []
@@ -92,7 +101,7 @@ def import_capture(
             if seen:
                 # Given the grid or the database this time, collectives that had no tier or size may now have one.
                 lacking = not any(receipt.has_collectives for receipt in seen)
-                measurements = [measurement for measurement in measurements if lacking and measurement.ranks]
+                measurements = [_counted_before(each) for each in measurements if lacking and each.ranks]
             if not measurements:
                 result.already_imported.append(str(capture))
                 continue
@@ -103,11 +112,8 @@ def import_capture(
             _count(result, capture, measurements)
         if receipts:
             result.run_id = run_id
-            manifest = {"kind": "import", **result.to_json(), "captures": [asdict(receipt) for receipt in receipts]}
-            # The receipts go first and count only once the rows exist, so a crash neither loses nor repeats a capture.
-            write_json(store.runs / run_id / "manifest.json", manifest | {"state": "recording"})
-            ledger.append(store, stack, run_id, pa.concat_tables(tables))
-            write_json(store.runs / run_id / "manifest.json", manifest | {"state": "finished"})
+            manifest = result.to_json() | {"captures": [asdict(receipt) for receipt in receipts]}
+            record_import(store, stack, run_id, manifest, pa.concat_tables(tables))
     return result
 
 
@@ -159,6 +165,12 @@ def _measurements(capture: Capture, summary: Summary, grid: Sequence[int]) -> li
     return [to_measurement(group, grid, measured_at_ns, place) for group in summary.groups]
 
 
+def _counted_before(measurement: Measurement) -> Measurement:
+    """Its calls are in the earlier import's unpublishable row, so the ledger's total must not take them again."""
+    assert measurement.statistics
+    return replace(measurement, statistics=replace(measurement.statistics, sample_count=0))
+
+
 def _provenance(capture: Capture, stack: Stack, grid: tuple[int, ...], findings: list[Finding]) -> Provenance:
     path = capture.sidecar("profiler_info*.json")
     try:
@@ -187,13 +199,6 @@ def _count(result: ImportResult, capture: Capture, measurements: Sequence[Measur
 
 
 def _receipts(store: Store, stack: Stack) -> Iterator[_Receipt]:
-    for run_id in {part.name.partition(".")[0] for part in ledger.parts(store, stack)}:
-        path = store.runs / run_id / "manifest.json"
-        if not path.exists():
-            continue
-        try:
-            manifest = json.loads(path.read_bytes())
-            for kept in manifest.get("captures", ()) if manifest.get("kind") == "import" else ():
-                yield _Receipt(kept["path"], Identity(**kept["identity"]), kept["has_collectives"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged ({error}); restore it, or a capture may be counted twice") from error
+    for manifest in earlier_imports(store, stack):
+        for kept in manifest.get("captures", ()):
+            yield _Receipt(kept["path"], Identity(**kept["identity"]), kept["has_collectives"])

@@ -8,10 +8,8 @@ import pyarrow as pa
 
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import is_collective
-from opledger.storage.database_reader import Database, Sheet, numbers
+from opledger.storage.database_reader import COLLECTIVE_KEY, Database, Sheet, numbers
 from opledger.storage.matching import Lookup, keys_of, lookup_of, readable
-
-_COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
 
 
 def row_latencies(database: Database, cases: Iterable[Case]) -> dict[Case, float]:
@@ -29,9 +27,9 @@ def row_latencies(database: Database, cases: Iterable[Case]) -> dict[Case, float
 
 
 def _collectives(sheet: Sheet, cases: Sequence[Case]) -> Iterator[tuple[Case, float]]:
-    keys = np.column_stack([numbers(sheet.cells, name) for name in _COLLECTIVE_KEY])
+    keys = np.column_stack([numbers(sheet.cells, name) for name in COLLECTIVE_KEY])
     for case in cases:
-        equal = (keys == [case.attrs[name] for name in _COLLECTIVE_KEY]).all(axis=1) & ~np.isnan(sheet.latency)
+        equal = (keys == [case.attrs[name] for name in COLLECTIVE_KEY]).all(axis=1) & ~np.isnan(sheet.latency)
         if equal.any():
             yield case, float(sheet.latency[equal.argmax()])
 

@@ -74,6 +74,12 @@ def views() -> set[str]:
     return {_overload(op) for op in _files()["base"].views}
 
 
+def common_ops() -> set[str]:
+    """The operators that every stack's rules map."""
+    dropped = {op for file in _files().values() for op in file.unmapped}
+    return views() | {_overload(op) for rule in _files()["base"].rules for op in rule.ops if op not in dropped}
+
+
 def kernel_keys(kernels: list[str]) -> Entry:
     keys = {"kernel_type": kernels[0] if kernels else None, "alternate_kernel_types": kernels[1:]}
     return {key: value for key, value in keys.items() if value}

@@ -1,14 +1,16 @@
 """A store's own rules for a stack: entries adopted from an existing database, then the user's overrides."""
 
+import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, ConfigDict, PositiveInt
+from pydantic import AfterValidator, ConfigDict, PositiveInt, model_validator
 
 from opledger.core.stack import is_safe_name
-from opledger.documents.strict_yaml import Document, Schema
+from opledger.documents.strict_yaml import Document, Schema, suggest
 from opledger.storage.files import replacing
 from opledger.storage.rules.builtin import Overheads, Rules, merged
 
@@ -25,11 +27,26 @@ def _table_name(name: str) -> str:
 _Kernel = Annotated[str, AfterValidator(_table_name)]
 
 
-class MappingEntry(Schema):
-    """The keys of an entry that opledger itself reads. The simulator knows more, so others are let through."""
+class _Open(Schema):
+    """The simulator knows more keys than opledger reads, so others are let through."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _plain(cls, data: Any) -> Any:
+        try:
+            json.dumps(data, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("may hold only text, finite numbers, lists and keys; put a date in quotes") from None
+        return data
+
+
+class Policy(_Open):
+    kernel_overrides: dict[str, dict[str, Any]] = {}
+
+
+class MappingEntry(_Open):
     kernel_type: _Kernel | None = None
     alternate_kernel_types: list[_Kernel] = []
     sub_kernels: list[_Kernel] = []
@@ -37,14 +54,17 @@ class MappingEntry(Schema):
     query_mode: Literal["elementwise", "attention_special", "moe_fused", "mtp_projection"] | None = None
     composite: bool = False
     zero_cost: bool = False
+    accepted_miss: str | bool = False
+    category: str | None = None
 
 
 class _UserRules(Schema):
     operator_mappings: dict[str, MappingEntry | None] = {}
     torch_npu_reference: dict[str, dict[str, Any]] = {}
-    latency_policy: dict[str, Any] = {}
-    query_selection_policy: dict[str, Any] = {}
-    interpolation_policy: dict[str, Any] = {}
+    notes: dict[str, Any] = {}
+    latency_policy: Policy = Policy()
+    query_selection_policy: Policy = Policy()
+    interpolation_policy: Policy = Policy()
     dispatch_overhead_us: Overheads | None = None
 
 
@@ -57,15 +77,36 @@ def apply_user_rules(rules: Rules, directory: Path) -> None:
         file = document.validate(_UserRules)
         rules.sources.append(name)
         for op, entry in file.operator_mappings.items():
+            if name == OVERRIDES:
+                _check_override(document, op, entry, rules)
             if entry is None:
                 rules.entries.pop(op, None)
             else:
                 rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
+        for op in file.notes.keys() & rules.entries.keys():
+            rules.entries[op]["notes"] = file.notes[op]
         settings = file.model_dump(include={*POLICIES, "torch_npu_reference"}, exclude_unset=True)
         # An adopted database keeps its own policies whole: mixing in ours could change its answers.
         rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
         if file.dispatch_overhead_us is not None:
             rules.dispatch_overhead_us = file.dispatch_overhead_us
+
+
+def _check_override(document: Document, op: str, entry: MappingEntry | None, rules: Rules) -> None:
+    """Refuses the slips that the simulator would pass over in silence."""
+    key = ["operator_mappings", op]
+    if op not in rules.entries and (entry is None or (op.count(".") != 2 and not op.startswith("profiling."))):
+        close = difflib.get_close_matches(op, rules.entries, n=1)
+        fault = "is not mapped, so it cannot be removed" if entry is None else "is not namespace.operator.overload"
+        raise document.error(key, fault + "".join(f"; did you mean {name}?" for name in close))
+    if entry is None:
+        return
+    for extra in entry.model_extra or ():
+        if difflib.get_close_matches(extra.lower(), MappingEntry.model_fields, cutoff=0.85):
+            raise document.error([*key, extra], f"unknown key; {suggest(extra, MappingEntry.model_fields)}")
+    if not (entry.kernel_type or entry.composite or entry.zero_cost or entry.accepted_miss):
+        needs = "kernel_type, composite, zero_cost or accepted_miss"
+        raise document.error(key, f"replaces the whole entry, so it needs {needs}")
 
 
 def save_served(directory: Path, served: Mapping[str, str]) -> None:

@@ -1,0 +1,42 @@
+"""Recording an import once: a manifest that says what it was, and its rows."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from opledger.core.errors import InputError
+from opledger.core.stack import Stack
+from opledger.storage import ledger
+from opledger.storage.files import locked, write_json
+from opledger.storage.store import Store
+
+
+@contextmanager
+def importing(store: Store) -> Iterator[None]:
+    """One import at a time, so that each sees the others' manifests."""
+    with locked(store.root / "import.lock"):
+        yield
+    store.share()
+
+
+def earlier_imports(store: Store, stack: Stack) -> Iterator[dict[str, Any]]:
+    """The manifests of the stack's imports whose rows are in the ledger."""
+    for run_id in {part.name.partition(".")[0] for part in ledger.parts(store, stack)}:
+        path = store.runs / run_id / "manifest.json"
+        try:
+            manifest = dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}); restore it, or an import may be counted twice") from error
+        if manifest.get("kind") == "import":
+            yield manifest
+
+
+def record_import(store: Store, stack: Stack, run_id: str, manifest: dict[str, Any], rows: pa.Table) -> None:
+    """The manifest goes first and counts only once the rows exist, so a crash neither loses nor repeats an import."""
+    path = store.runs / run_id / "manifest.json"
+    write_json(path, manifest | {"kind": "import", "state": "recording"})
+    ledger.append(store, stack, run_id, rows)
+    write_json(path, manifest | {"kind": "import", "state": "finished"})
