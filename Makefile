@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-services test-vendor lint
+.PHONY: run test test-services test-vendor test-npu lint
 
 run: $(VENV)/.runtime
 	$(BIN)/opledger run $(ARGS)
@@ -11,12 +11,15 @@ run: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not vendor and not npu" $(ARGS)
 
-# These two skip what docs/development.md says to install, where it is absent.
+# docs/development.md says what these three need.
 test-services: $(VENV)/.dev
 	$(BIN)/pytest -m services $(ARGS)
 
 test-vendor: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m vendor $(ARGS)
+
+test-npu: $(VENV)/.dev
+	$(BIN)/pytest -m npu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
