@@ -161,7 +161,12 @@ class Suite:
 
     @property
     def plugins(self) -> list[str]:
-        return [str(self.beside(name)) if name.endswith(".py") else name for name in self.content.plugins]
+        """Files and packages beside the suite as paths, and installed modules by name."""
+        plugins = []
+        for name in self.content.plugins:
+            path = self.beside(name) if name.endswith(".py") else self.beside(name) / "__init__.py"
+            plugins.append(str(path.resolve()) if name.endswith(".py") or path.is_file() else name)
+        return plugins
 
     def traces(self) -> Iterator[Trace]:
         for entry in self.content.traces:
