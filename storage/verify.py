@@ -28,6 +28,7 @@ from opledger.storage.matching import (
     readable,
     shadowed,
 )
+from opledger.storage.padding_order import passed_over
 
 
 def verify_tree(path: Path) -> list[Finding]:
@@ -187,6 +188,10 @@ def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
     else:
         pairs, check = shadowed(keys.take(winners), precedence[winners]), "row-order"
         cause = "which is smaller, pads to this row's shape and is tried first; sort rows by descending shape"
+        for pair in passed_over(keys.take(winners), precedence[winners] // len(rows), position[winners]):
+            larger, smaller = (sheet.place(line) for sheet, line in map(at, winners[list(pair)]))
+            message = f"{smaller} is smaller and comes first, so it answers a size that both pad to; sort rows by descending shape"
+            findings.append(Finding("padding-order", "warning", message, larger))
     for row, other in ((winners[first], winners[second]) for first, second in pairs):
         message = f"{at(other)[0].place(at(other)[1])} ({latency[other]:g} us, against {latency[row]:g} here), {cause}"
         findings.append(Finding(check, "error", message, at(row)[0].place(at(row)[1])))

@@ -117,12 +117,17 @@ def test_times_can_be_derived_again_from_the_kept_captures(operators, opledger):
 @pytest.fixture(scope="module")
 def collectives(prefect, tmp_path_factory):
     directory = tmp_path_factory.mktemp("collectives")
-    sweep = {"ops": ["all_reduce", "all_to_all"], "bytes": [2000, 8000], "ranks": 2}
-    return run(directory, collectives=[sweep], env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")})
+    sweeps = [{"ops": ["all_reduce", "all_to_all"], "bytes": [666, 2000, 8000]}, {"ops": "all_reduce", "bytes": 404}]
+    return run(directory, collectives=sweeps, env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")}, case_timeout=10)
+
+
+def test_a_wrong_or_stalled_collective_fails_alone(collectives):
+    assert collectives.summary["cases"] == {"ok": 4, "wrong": 2, "timeout": 1}
+    assert collectives.row("hcom_allReduce_", "333").reason == "rank 1: 1 of 333 elements are wrong"
+    assert collectives.row("hcom_allReduce_", "202").status == "timeout"
 
 
 def test_a_collective_counts_once_and_reports_its_slowest_rank(collectives):
-    assert collectives.summary["cases"] == {"ok": 4}
     assert list(collectives.row("hcom_allReduce_", "4000").rank_median_us) == [5, 10]
     table = rows(Path(collectives.summary["database"], "../../hccl/v8.5/hcom_allReduce_.csv"))
     assert [list(row.values()) for row in table] == [

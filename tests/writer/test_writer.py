@@ -3,6 +3,7 @@
 import itertools
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -195,6 +196,15 @@ def test_collectives_of_an_earlier_grid_are_not_published_under_a_tier_that_they
     record(store, CPU, reduction(70, tier=1), grid=(2, 2))
     assert "grid-changed" in checks(publish(store))
     assert [(row["topology_tier"], row["Duration(us)"]) for row in table(store, "hcom_allReduce_")] == [("1", "70.00")]
+
+
+def test_a_stack_that_measured_no_collective_is_not_given_another_devices_or_librarys(store):
+    others = replace(A3, device="ATLAS_800_A2_376T_64G"), replace(A3, version="vllm0.13.0_torch2.8.0_cann8.3")
+    record(store, A3, reduction(10, tier=2), grid=(48, 8, 2))
+    for stack in others:
+        record(store, stack, timed(case("SwiGlu", "bf16[4,64]"), 5), grid=())
+    publish(store)
+    assert [column(store, "hcom_allReduce_", "Duration(us)", stack) for stack in (A3, *others)] == [[10], [], []]
 
 
 def test_a_cpu_database_says_whose_names_and_whose_times_it_has(store):

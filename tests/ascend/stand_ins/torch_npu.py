@@ -1,7 +1,7 @@
 """A stand-in for torch_npu that computes on the CPU and logs launches for the msprof stand-in. Its times are made up.
 
 $STAND_IN_LAUNCHES is the log. A kernel takes a microsecond and one more for each 1,000 input elements; on rank 1 a
-collective takes twice that.
+collective takes twice that. There, one of 666 bytes also gives a wrong value, and one of 404 bytes stalls.
 """
 
 import json
@@ -44,7 +44,11 @@ def _collective(name, kernel):
     def launch(*tensors, **options):
         _log(kernel, tensors[-1:], slowness=1 + dist.get_rank())
         with _disable_current_modes():
-            return real(*tensors, **options)
+            real(*tensors, **options)
+            if dist.get_rank() == 1 and tensors[0].nbytes == 666:
+                tensors[0][-1] += 1
+            if dist.get_rank() == 1 and tensors[0].nbytes == 404:
+                time.sleep(3600)
 
     setattr(dist, name, launch)
 
