@@ -139,7 +139,7 @@ def report(
     opened = Store.at(store)
     page = Page.of(opened, (), side_named(against, opened) if against else None, [read_trace(t) for t in trace or ()])
     if not page.stacks:
-        raise InputError(f"{opened.root} holds no measurements; `opledger run` or `opledger import` adds some")
+        raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
     page.write(output)
     if as_json:
         findings = [finding.to_json() for finding in page.findings]

@@ -99,4 +99,6 @@ class Database:
 
 def _plain(value: Any) -> Any:
     """Simulators count in numpy's integers too."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else value

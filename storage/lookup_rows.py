@@ -24,7 +24,6 @@ IDENTITY = ["inputs", "outputs", "attrs"]
 # Columns of other writers' tables that say where a row came from, or repeat its shapes.
 _DESCRIPTIVE = re.compile(r"source_profile|case_id|metadata_completeness|.*_shape|.*_raw")
 _TENSOR = re.compile(r"([\w.]+)\[((?:\d{1,15},)*\d{1,15})?\](:nz)?", re.ASCII)
-# Starts with a literal, which lets the regular expression skip ahead.
 _SIZES = re.compile(r"\[([\d,]+)\]")
 
 
@@ -70,7 +69,7 @@ def _kernels(sheet: Sheet) -> pd.DataFrame:
             dtypes = [true or told for true, told in zip(sheet.cells[heading].tolist(), dtypes, strict=True)]
         unreadable = None if side == "input" else ""
         rows = zip(readable(cells[f"{side}_shapes"]).tolist(), shapes, dtypes, formats, strict=True)
-        columns[f"{side}s"] = [_spelled(*row) if fine else unreadable for fine, *row in rows]
+        columns[f"{side}s"] = [(fine and _spelled(*row)) or unreadable for fine, *row in rows]
     columns["attrs"] = mapped(_without_descriptions, cells["attrs"]).to_pylist()
     return pd.DataFrame(columns, dtype=object)
 
@@ -80,6 +79,9 @@ def _without_descriptions(attrs: str) -> str:
 
 
 def _spelled(shapes: str, dtypes: str, formats: str) -> str:
+    """Empty if some shape has no dtype."""
+    if shapes.rstrip(";").count(";") > dtypes.count(";"):
+        return ""
     if NZ in formats:
         return spelled(from_cells(shapes, dtypes, formats))
     slots = shapes.split(";")

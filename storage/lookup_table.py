@@ -20,6 +20,8 @@ from opledger.storage.matching import Lookup
 SIZE_ATTRS = ("avg_seq_len", "message_bytes")
 # A question that leaves one of these out has no answer, even if the table holds only one value of it.
 _NEEDED_ATTRS = (*SIZE_ATTRS, "num_devices", "ep_size")
+# These may move with the interpolated size, if they equal it: a decode's batch is its tokens.
+_FOLLOWING_ATTRS = (*SIZE_ATTRS, "batch_size", "num_tokens")
 
 Attrs = Mapping[str, Any]
 # Positions of rows, each with its weight in the answer.
@@ -77,7 +79,7 @@ class Table:
         exact = self._exact(inputs.replace(" ", ""), outputs, attrs)
         if not exact:
             inputs = canonical(inputs)
-            if absent := [name for name in self.needed if type(attrs.get(name)) is not int or attrs[name] >= 2**63]:
+            if absent := [name for name in self.needed if not is_count(attrs.get(name))]:
                 raise InputError(f"{self.kernel} needs the attribute {absent[0]}, as a whole number")
             exact = self._exact(inputs, outputs, attrs)
         return ((self._only(exact), 1.0),) if exact else self._between(inputs, outputs, attrs)
@@ -96,7 +98,8 @@ class Table:
             for position, key in enumerate(zip(self.leading(count), *needed, strict=True)):
                 index[key].append(position)
             self._indexes[count] = index
-        found = self._indexes[count].get((inputs, *[str(attrs.get(name)) for name in self.needed]), [])
+        key = (inputs, *[str(attrs.get(name)) for name in self.needed]) if self.needed else (inputs,)
+        found = self._indexes[count].get(key, [])
         if attrs or outputs:
             found = [
                 at for at in found if attrs.items() <= self.attrs[at].items() and outputs in ("", self.outputs[at])
@@ -160,9 +163,9 @@ class Table:
         members: dict[str, list[list[int]]] = defaultdict(list)
         for position, (inputs, attrs) in enumerate(zip(self.leading(count), self.attrs, strict=True)):
             template, sizes = outline(inputs)
-            named = [attrs.get(name) for name in self.size_attrs]
-            if all(type(size) is int and size < 2**63 for size in named):
-                members[template].append([position, *sizes, *named])  # type: ignore[list-item]
+            named = [attrs.get(name, -1) for name in self.size_attrs]
+            if all(map(is_count, named)):
+                members[template].append([position, *sizes, *named])
         arrays = {template: np.array(rows, np.int64).T.copy() for template, rows in members.items()}
         return {template: _Family(array[0], array[1:]) for template, array in arrays.items()}
 
@@ -194,10 +197,14 @@ class Table:
         return _same_kind(scalars, self.attrs[upper], low, high)
 
 
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
 def _same_kind(wanted: Attrs, row: Attrs, wanted_size: int, row_size: int) -> bool:
-    """An attribute may follow the size, as a decode's batch follows its tokens."""
     return all(
-        row.get(name) == value or (value, row.get(name)) == (wanted_size, row_size) for name, value in wanted.items()
+        row.get(name) == value or (name in _FOLLOWING_ATTRS and (value, row.get(name)) == (wanted_size, row_size))
+        for name, value in wanted.items()
     )
 
 

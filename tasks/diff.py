@@ -132,9 +132,9 @@ def compare(
             launches[row] += times
     kernels, noise_us = [], 0.0
     for kernel in sorted({name for side in (old, new) if side for name in side.paths}):
-        before, after = (side[kernel] if side and kernel in side.paths else None for side in (old, new))
+        first, second = (side[kernel] if side and kernel in side.paths else None for side in (old, new))
         used = {position: times for (name, position), times in launches.items() if name == kernel} if calls else None
-        difference, within_noise_us = _kernel_diff(kernel, before, after, used, min_change)
+        difference, within_noise_us = _kernel_diff(kernel, first, second, used, min_change)
         kernels.append(difference)
         noise_us += within_noise_us
     kernels.sort(key=lambda each: (bool(each.changes), *_weight(each.effect_us, each.typical_change)), reverse=True)

@@ -35,7 +35,9 @@ def priced_calls(tables: Tables, traces: Sequence[Trace]) -> list[Priced]:
     """`share` is of the traces' own estimates of their time."""
     mapping, catalogue = tables.mapping, load_catalogue()
     device = str(mapping.get("device"))
-    kind = Stack.parse(mapping["provenance"]["stack"]).kind if "stack" in mapping.get("provenance", ()) else "npu"
+    provenance = mapping.get("provenance")
+    # Other writers measure on Ascend alone.
+    kind = Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
     known = hardware_named(device)
     grid = known.grid if known else mapping.get("grid_shape") or ()
     priced = []

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
@@ -15,6 +17,8 @@ _ONE_NIGHT = timedelta(hours=20)
 _SEVERITIES = ("error", "warning", "info")
 # The more a check says about the published numbers, the earlier it comes. Others follow these.
 _TITLES = {
+    "cluster": "A cluster gave no results",
+    "night": "The nightly run failed",
     "values": "Wrong results",
     "plausibility": "Plausibility of times",
     "crashed": "Crashes",
@@ -63,7 +67,17 @@ def run_findings(store: Store, run: PastRun) -> Iterator[Finding]:
             "is still going, or was killed" if run.manifest["state"] == "running" else f"was {run.manifest['state']}"
         )
         yield Finding("unfinished", "warning", f"{state}; `opledger run --resume` measures the rest", f"run {run.id}")
-    yield from RunDirectory(store.runs / run.id).findings()
+    with readable(directory := RunDirectory(store.runs / run.id)):
+        yield from directory.findings()
+
+
+@contextmanager
+def readable(directory: RunDirectory) -> Iterator[None]:
+    """A verdict that skipped a run's damaged file might be too kind."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{directory.path} holds damaged JSON ({error}); restore it or move it away") from None
 
 
 def concerns_of(findings: Mapping[str, Iterable[Finding]]) -> list[Concern]:

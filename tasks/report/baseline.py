@@ -1,4 +1,4 @@
-"""What a stack's published database is compared with, unless the user says."""
+"""What a stack's published database is compared with."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from posixpath import normpath
 from opledger.storage import snapshots
 from opledger.storage.lookup_tables import Tables
 from opledger.storage.store import Store
-from opledger.tasks.diff_sides import snapshot_names
+from opledger.tasks.diff_sides import Side, snapshot_names
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,18 @@ class Baseline:
     replaced_at: datetime | None = None
 
 
-def previous_version(store: Store, stack: str, tables: Tables) -> Baseline | None:
+def baseline_of(store: Store, stack: str, published: Tables, against: Side | None) -> Baseline | None:
+    if against is None:
+        return _previous_version(store, stack, published)
+    name = next(iter(against.stacks)) if against.one_stack else stack
+    if against.stacks.get(name, published.directory) == published.directory:
+        return None
+    # A directory's path means nothing to those who are sent the page.
+    origin = against.origin if against.origin.startswith("snapshot ") else "another database"
+    return Baseline(origin if name == stack else name, against.stacks[name])
+
+
+def _previous_version(store: Store, stack: str, tables: Tables) -> Baseline | None:
     """The newest earlier snapshot in which this stack differs. Other stacks' runs make snapshots too."""
     names, now = snapshot_names(store), snapshots.current(store)
     if now not in names:

@@ -112,7 +112,7 @@ function draw(holder, chart, shown, width) {
   shown.forEach((series, index) => {
     const style = `color: var(${series.style === "limit" ? "--text" : `--series-${index}`})`;
     drawSeries(add(svg, "g", { style }), chart, series, lists[index], x, y);
-    if (series.name && !chart.choose) {
+    if (series.name && chart.chosen === null) {
       const entry = add(holder, "p", { class: "legend" });
       add(entry, "i", { style });
       entry.append(series.name);
@@ -126,11 +126,12 @@ for (const [figure, width] of figures) {
   const data = figure.querySelector("script");
   const chart = JSON.parse(data.textContent);
   const holder = figure.insertBefore(document.createElement("div"), data);
-  if (chart.choose) {
+  if (chart.chosen !== null) {
     const menu = figure.insertBefore(document.createElement("select"), holder);
     menu.setAttribute("aria-label", `Curve of ${chart.title}`);
     for (const series of chart.series) add(menu, "option", {}, series.name);
+    menu.selectedIndex = chart.chosen;
     menu.addEventListener("change", () => draw(holder, chart, [chart.series[menu.selectedIndex]], width));
   }
-  draw(holder, chart, chart.choose ? chart.series.slice(0, 1) : chart.series, width);
+  draw(holder, chart, chart.chosen === null ? chart.series : [chart.series[chart.chosen]], width);
 }

@@ -30,14 +30,14 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """With `choose`, the reader picks which series to see."""
+    """With `chosen`, only that series is drawn, and the reader may pick another."""
 
     title: str
     x: Axis
     y: Axis
     series: list[Series] = field(default_factory=list)
     note: str = ""
-    choose: bool = False
+    chosen: int | None = None
 
 
 def rounded(values: Iterable[float], digits: int = 4) -> list[float | None]:

@@ -11,7 +11,7 @@ import pandas as pd
 from opledger.core.collective import OPS, Collective
 from opledger.storage.columns import Integers
 from opledger.storage.lookup_rows import label, outline
-from opledger.storage.lookup_table import Table
+from opledger.storage.lookup_table import Table, is_count
 from opledger.tasks.diff import matched_rows
 from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 
@@ -41,6 +41,9 @@ def curves_of(table: Table) -> list[Curve]:
     families: dict[str, list[list[int]]] = defaultdict(list)
     for position, (inputs, attrs) in enumerate(zip(table.leading(table.compared or 0), table.attrs, strict=True)):
         (template, sizes), (words, counts) = outline(inputs), outlines[id(attrs)]
+        # A cast to one dtype and a cast to another are two curves.
+        taken, given = (tensors.partition("[")[0] for tensors in (inputs, table.outputs[position]))
+        words += "" if given in ("", taken) else f" -> {given}"
         families[template + words].append([position, *sizes, *counts])
     return [curve for template, rows in families.items() for curve in _split(template, np.array(rows), table)]
 
@@ -50,7 +53,7 @@ def _outline_attrs(table: Table, attrs: Mapping[str, Any], names: list[str]) -> 
     template, sizes = "", []
     for name in (name for name in names if name in attrs and not isinstance(attrs[name], list)):
         value = attrs[name]
-        is_size = name == "message_bytes" if table.kernel in OPS else type(value) is int and abs(value) < 2**63
+        is_size = name == "message_bytes" if table.kernel in OPS else is_count(value)
         literal = f" {name}={'' if is_size else value}".replace("{", "{{").replace("}", "}}")
         template += literal + "{}" * is_size
         sizes += [value] * is_size
@@ -80,7 +83,7 @@ def _split(template: str, rows: Integers, table: Table) -> Iterator[Curve]:
 
 
 def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Chart]:
-    """Latency, and for a collective its bandwidth too."""
+    """Latency, and for a collective its bandwidth too. Of many curves, the one that moved most is shown first."""
     lines = [curve for curve in curves if len(curve.sizes) > 1]
     if not lines:
         return []
@@ -101,7 +104,10 @@ def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Char
     shown, whole = sum(map(len, drawn)), sum(len(curve.sizes) for curve in lines)
     note = f"An even sample: {shown:,} of {whole:,} rows." if shown < whole else ""
     x = Axis("message size", "bytes") if table.kernel in OPS else Axis("x")
-    chart = Chart(OPS.get(table.kernel, table.kernel), x, _LATENCY, series, note, len(series) > _SHOWN_TOGETHER)
+    moved = np.nan_to_num(np.abs(np.log(latency / before)))
+    chosen = max(range(len(drawn)), key=lambda at: (moved[drawn[at]].mean(), len(drawn[at]), latency[drawn[at]].max()))
+    title = OPS.get(table.kernel, table.kernel)
+    chart = Chart(title, x, _LATENCY, series, note, chosen if len(series) > _SHOWN_TOGETHER else None)
     if table.kernel not in OPS:
         return [chart]
 

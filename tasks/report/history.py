@@ -19,6 +19,7 @@ from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 # The ledger is read for this many of the newest runs, and for as many spread over the older ones.
 RECENT_RUNS = 30
 _COLUMNS = ("case_id", "kernel_type", "source", "status", "median_us")
+_MEASURED = (pc.field("status") == "ok") & (pc.field("source") == "microbench")
 
 
 @dataclass
@@ -68,16 +69,16 @@ def history_charts(runs: list[PastRun], latest: pa.Table) -> list[Chart]:
 
 
 def _drift(runs: list[PastRun], latest: pa.Table) -> Series:
-    today = latest.select(["case_id", "median_us"]).filter(pc.equal(latest["source"], "microbench")).combine_chunks()
+    good = [(run, run.rows.filter(_MEASURED).select(["case_id", "median_us"])) for run in runs if run.rows]
+    if not good:
+        return Series("", [], [])
+    today, past = latest.filter(_MEASURED), pa.concat_tables(rows for _, rows in good)
+    newest = today["median_us"].take(pc.index_in(past["case_id"], today["case_id"]))
+    ends = np.cumsum([len(rows) for _, rows in good])
     times, medians, spreads = [], [], []
-    for run in runs:
-        if not run.rows:
-            continue
-        good = pc.and_(pc.equal(run.rows["status"], "ok"), pc.equal(run.rows["source"], "microbench"))
-        rows = run.rows.filter(good)
-        newest = today["median_us"].take(pc.index_in(rows["case_id"], today["case_id"]))
-        if len(ratios := pc.divide(rows["median_us"], newest).drop_null()):
-            low, median, high = np.quantile(ratios.to_numpy(), [0.25, 0.5, 0.75])
+    for (run, _), ratios in zip(good, np.split(pc.divide(past["median_us"], newest).to_numpy(), ends), strict=False):
+        if len(ratios):
+            low, median, high = np.nanquantile(ratios, [0.25, 0.5, 0.75])
             times.append(run.started.timestamp())
             medians.append(100 * median)
             spreads.append(100 * (high - low) / median)

@@ -25,8 +25,8 @@ from opledger.storage.runs import run_directories
 from opledger.storage.store import Store
 from opledger.tasks.demand import Trace
 from opledger.tasks.diff_sides import Side
-from opledger.tasks.report.attention import Concern, concerns_of, reported_runs, run_findings
-from opledger.tasks.report.baseline import Baseline, previous_version
+from opledger.tasks.report.attention import Concern, concerns_of, readable, reported_runs, run_findings
+from opledger.tasks.report.baseline import baseline_of
 from opledger.tasks.report.history import PastRun, past_runs
 from opledger.tasks.report.stack import StackReport
 
@@ -48,16 +48,16 @@ class Page:
     ) -> "Page":
         manifests: dict[Stack, dict[str, Any]] = defaultdict(dict)
         for directory in run_directories(store):
-            if "stack" in (manifest := directory.read("manifest")):
+            with readable(directory):
+                manifest = directory.read("manifest")
+            if "stack" in manifest:
                 manifests[Stack.parse(manifest["stack"])][directory.id] = manifest
         snapshot = snapshots.current(store)
         directories = stack_directories(store.snapshots / snapshot) if snapshot else {}
         stacks = []
         for stack in sorted({*ledger.stacks(store), *manifests, *map(Stack.parse, directories)}):
             published = Tables(directories[str(stack)]) if str(stack) in directories else None
-            baseline = published and (
-                _chosen(against, stack, published) if against else previous_version(store, str(stack), published)
-            )
+            baseline = baseline_of(store, str(stack), published, against) if published else None
             runs = past_runs(store, stack, manifests[stack])
             stacks.append(StackReport(store, stack, runs, published, baseline, traces))
         stacks.sort(key=lambda each: each.last_run.id if each.last_run else "", reverse=True)
@@ -90,10 +90,10 @@ class Page:
 
     @property
     def verdict(self) -> str:
-        counts = Counter(finding.severity for finding in self.findings)
-        errors, warnings = _counted(counts["error"], "error"), _counted(counts["warning"], "warning")
-        verdicts = {"error": f"Needs attention: {errors}", "warning": f"No errors, {warnings}", "info": "All clear"}
-        return verdicts[self.level]
+        if errors := sum(finding.severity == "error" for finding in self.findings):
+            return f"Needs attention: {_counted(errors, 'error')}"
+        warnings = sum(concern.severity == "warning" for concern in self.concerns)
+        return f"No errors, {_counted(warnings, 'thing')} to look at" if warnings else "All clear"
 
     @property
     def statuses(self) -> Counter[str]:
@@ -122,15 +122,6 @@ class Page:
         with replacing(path) as scratch:
             # A worker's error message may quote bytes that are no text.
             scratch.write_text(html, encoding="utf-8", errors="replace")
-
-
-def _chosen(against: Side, stack: Stack, published: Tables) -> Baseline | None:
-    name = next(iter(against.stacks)) if against.one_stack else str(stack)
-    if against.stacks.get(name, published.directory) == published.directory:
-        return None
-    # A directory's path means nothing to those who are sent the page.
-    origin = against.origin if against.origin.startswith("snapshot ") else "another database"
-    return Baseline(origin if name == str(stack) else name, against.stacks[name])
 
 
 def _counted(count: int, noun: str) -> str:

@@ -124,10 +124,10 @@ class StackReport:
             if made_from != self._latest["run_id"][-1].as_py():
                 message = "its newest measurements are not in the current snapshot; `opledger publish` adds them"
                 yield Finding("unpublished", "warning", message)
-        earlier = [each for each in self.setbacks if each.run_id not in reported_runs]
-        for each in (each for each in earlier if each.failed or each.status == "suspect"):
-            message = f"{each.count:,} not mended since run {each.run_id}: {each.reason}"
-            yield Finding("standing", "warning", message, each.kernel)
+        earlier = (each for each in self.setbacks if each.run_id not in reported_runs)
+        if standing := [each for each in earlier if each.failed or each.status == "suspect"]:
+            count, example = sum(each.count for each in standing), f"{standing[0].kernel}: {standing[0].reason}"
+            yield Finding("standing", "warning", f"cases still failed or suspect: {count:,}, such as {example}")
         if self.unanswered:
             share = sum(share for _, share in self.unanswered)
             message = f"{share:.1%} of the traces' time has no answer, most of it in {self.unanswered[0][0]}"
@@ -140,10 +140,10 @@ class StackReport:
                 totals = self.diff.totals
                 moved = ", ".join(f"{totals[name]:,} {name}" for name in ("slower", "faster", "lost") if totals[name])
                 if moved:
-                    yield Finding("diff", "warning", f"rows against {self.baseline.name}: {moved}")
+                    yield Finding("diff", "warning", f"rows: {moved}, against {self.baseline.name}")
                 if self.diff.mapping:
                     keys = ", ".join(change.key for change in self.diff.mapping[:3])
-                    yield Finding("mapping", "warning", f"{len(self.diff.mapping)} entries changed, such as {keys}")
+                    yield Finding("mapping", "warning", f"entries changed: {len(self.diff.mapping)}, such as {keys}")
 
 
 def _known(value: float) -> float | None:

@@ -56,13 +56,17 @@ def roofline(rates: pd.DataFrame, peak: Peak | None) -> Chart | None:
     for kernel in kernels:
         own = rates[rates["kernel_type"] == kernel]
         own = own.iloc[thinned(range(len(own)), _DOTS)]
-        series.append(Series(kernel, own["intensity"].round(6).tolist(), rounded(own["tera_ops"]), style="dots"))
+        series.append(
+            Series(
+                kernel, [float(f"{value:.4g}") for value in own["intensity"]], rounded(own["tera_ops"]), style="dots"
+            )
+        )
     if peak:
         low, high = min(each.x[0] for each in series), max(each.x[-1] for each in series)
         ridge = peak.tera_ops * 1e3 / peak.memory_gb_s
         corners = sorted({low, min(max(ridge, low), high), high})
         roof = [min(peak.tera_ops, intensity * peak.memory_gb_s / 1e3) for intensity in corners]
         series.append(Series("declared peak", corners, rounded(roof), style="limit"))
-    note = f"The {len(kernels)} kernels with the highest rates, and at most {_DOTS} rows of each."
+    note = f"A sample: up to {_DOTS} rows each of up to {_KERNELS_DRAWN} kernels, those with the highest rates."
     whole = sum(len(each.x) for each in series[: len(kernels)]) == len(rates)
     return Chart("Roofline", Axis("operations per byte"), Axis("TOP/s"), series, "" if whole else note)
