@@ -85,11 +85,12 @@ def append(store: Store, stack: Stack, run_id: str, table: pa.Table) -> None:
 
 
 def stacks(store: Store) -> list[Stack]:
-    return sorted({Stack(*path.parts[-4:-1]) for path in store.measurements.glob("*/*/*/[!.]*.parquet")})
+    directories = store.measurements.glob("*/*/*")
+    return sorted(Stack(*path.parts[-3:]) for path in directories if any(path.glob("[!.]*.parquet")))
 
 
 def parts(store: Store, stack: Stack, run_id: str = "[!.]*") -> list[Path]:
-    return sorted((store.measurements / str(stack)).glob(f"{run_id}.*.parquet"))
+    return sorted((store.measurements / str(stack)).glob(f"{run_id}.*.parquet"), key=lambda path: path.name)
 
 
 def batches(paths: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:

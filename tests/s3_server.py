@@ -17,6 +17,26 @@ import pytest
 ACCESS_KEY, SECRET_KEY, BUCKET = "OPLEDGERTESTACCESS", "opledger-test-secret/0123456789", "stores"
 
 
+def _environment(endpoint):
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
+def use_endpoint(monkeypatch, endpoint):
+    """Replaces whatever AWS settings the developer has."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in _environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+
+
 class S3Server:
     """`environment` is all that a client needs. After `stop`, `start` brings it back with its data and its address."""
 
@@ -29,15 +49,7 @@ class S3Server:
             }
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
-        self.environment = {
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }
+        self.environment = _environment(self.endpoint)
         config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
         self.client = botocore.session.Session().create_client(
             "s3",
@@ -104,8 +116,5 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def s3_store(s3_server, monkeypatch):
     """The URL of an empty store, with this process's environment set to reach it and no other server."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in s3_server.environment.items():
-        monkeypatch.setenv(name, value)
+    use_endpoint(monkeypatch, s3_server.endpoint)
     return s3_server.new_store()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,12 +42,9 @@ class Bucket:
         for library in ("botocore", "aiobotocore", "s3fs"):
             logging.getLogger(library).setLevel(logging.WARNING)
         try:
-            session = AioSession()
-            if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
-                session.get_component("credential_provider").remove("iam-role")
             # Without concurrency inside a file, a read is one request, and an object being replaced comes whole.
             self._fs = S3FileSystem(
-                session=session,
+                session=_session(os.environ),
                 config_kwargs=_CONFIG,
                 max_concurrency=1,
                 use_listings_cache=False,
@@ -168,6 +165,14 @@ class Bucket:
 
     def _unreachable(self, cause: str) -> StoreUnreachable:
         return StoreUnreachable(f"{self.url} cannot be reached at {self._server} ({cause})")
+
+
+def _session(environment: Mapping[str, str]) -> AioSession:
+    """Without other credentials, botocore would ask the cloud's metadata address, wherever this machine is."""
+    session = AioSession()
+    if environment.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+        session.get_component("credential_provider").remove("iam-role")
+    return session
 
 
 def in_parallel(transfer: Callable[[_Item], object], items: Iterable[_Item]) -> None:

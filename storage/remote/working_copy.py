@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Sent in this order and listed in the reverse, so whoever sees a finished run also sees its rows and their rules.
 _AREAS = ("rules/", "measurements/", "runs/")
+_PLANS = ("plan.json", "reserve.json")
 
 
 class _Synced(NamedTuple):
@@ -184,4 +185,4 @@ def _run_of(name: str) -> str:
 def _is_bulky(name: str) -> bool:
     """A run's plan, journal, logs and captures. Other machines fetch them only when they need them."""
     area, *path = name.split("/")
-    return area == "runs" and not (len(path) == 2 and name.endswith(".json") and path[1] != "plan.json")
+    return area == "runs" and not (len(path) == 2 and name.endswith(".json") and path[1] not in _PLANS)

@@ -1,0 +1,62 @@
+"""Small ledgers whose databases are easy to recognise: one Add row for each number of tokens."""
+
+from types import SimpleNamespace
+
+from made_up import CPU, case, record, rows, timed
+
+from opledger.collectors.attempt import Attempt
+from opledger.core.collective import Collective
+from opledger.core.measurement import Provenance
+from opledger.storage.mapping import simulator_grid
+from opledger.tasks.config import Cluster
+from opledger.tasks.economy.settings import History
+from opledger.tasks.plan import Plan, Planned
+from opledger.tasks.publish import publish
+from opledger.tasks.run import Run
+
+
+def add(tokens):
+    return case("Add", f"bf16[{tokens},1024]; bf16[{tokens},1024]")
+
+
+def measure(store, times, stack=CPU):
+    """`times` maps tokens to microseconds."""
+    return record(store, stack, *(timed(add(tokens), time) for tokens, time in times.items()))
+
+
+def measure_all_reduce(store, stack, microseconds):
+    innermost_tier = len(simulator_grid(stack)) - 1
+    record(
+        store, stack, timed(Collective("all_reduce", "bf16", 1024, 2, innermost_tier).case, microseconds, ranks=(0, 1))
+    )
+
+
+def measure_and_publish(store, times, keep=None):
+    measure(store, times)
+    return publish(store, keep).snapshot
+
+
+def published(database, stack=CPU):
+    table = rows(database / str(stack) / "Add.csv")
+    return {int(row["Input Shapes"].split(",")[0]): float(row["Average Duration(us)"]) for row in table}
+
+
+def contents(directory):
+    return {path.relative_to(directory): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def start_run(store, *tokens):
+    site = SimpleNamespace(
+        target=SimpleNamespace(name="test", cluster=Cluster(), history=History()),
+        reach=SimpleNamespace(stack=CPU, grid=(2,)),
+        provenance=Provenance(grid=(2,)),
+        facts={"cache_bytes": 0},
+        peak=None,
+        slots={},
+        lost={},
+    )
+    return Run.create(store, site, Plan([], [Planned(add(each)) for each in tokens]), already_measured=0)
+
+
+def attempt(tokens, microseconds):
+    return Attempt(add(tokens).id, "ok", rank_samples_us=[[microseconds] * 20], timing="event")

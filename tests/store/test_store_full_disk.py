@@ -1,0 +1,69 @@
+import pandas as pd
+import pytest
+from stored import attempt, contents, measure, measure_and_publish, published, start_run
+
+from opledger.core.errors import OpledgerError
+from opledger.storage import snapshots
+from opledger.storage.store import Store
+from opledger.tasks.publish import publish
+
+
+@pytest.fixture
+def store(disk):
+    return Store.at(disk.path / "store")
+
+
+def test_a_run_that_fills_the_disk_loses_no_finished_case(store, disk, opledger):
+    run, finished = start_run(store, *range(1, 100)), {}
+    disk.fill(leaving=4096)
+    with pytest.raises(OpledgerError, match=r"the disk is full at .*journal\.jsonl"):
+        for tokens in range(1, 100):
+            run.add(attempt(tokens, 5.0))
+            finished[tokens] = 5.0
+    with pytest.raises(OpledgerError, match="the disk is full"):
+        run.record_journaled()
+    disk.free()
+    # Another device's thread finds room again before the run ends.
+    run.add(attempt(99, 7.0))
+    run.close()
+    assert opledger("publish", "--store", store.root).status == 0
+    assert finished and published(store.database) == finished | {99: 7.0}
+    assert len(pd.read_parquet(store.measurements)) == len(finished) + 1
+
+
+def test_a_part_that_does_not_fit_leaves_nothing_behind(store, disk):
+    measure(store, {1: 1.0})
+    before = contents(store.measurements)
+    disk.fill(leaving=4096)
+    with pytest.raises(OpledgerError, match=r"the disk is full at .*\.parquet"):
+        measure(store, {2: 2.0})
+    assert contents(store.measurements) == before
+
+
+def test_a_publication_that_fills_the_disk_keeps_the_last_database(store, disk, opledger):
+    old = measure_and_publish(store, {1: 1.0})
+    measure(store, {1: 2.0})
+    # With a page more each time, every write in turn is the one that fails.
+    for pages in range(100):
+        disk.fill(leaving=4096 * pages)
+        result = opledger("publish", "--store", store.root)
+        disk.free()
+        if result.status == 0:
+            break
+        assert (result.status, result.err.count("\n")) == (1, 1)
+        assert "the disk is full" in result.err
+        assert (snapshots.current(store), published(store.database)) == (old, {1: 1.0})
+    assert pages > 3
+    assert published(store.database) == {1: 2.0}
+
+
+def test_a_pull_that_fills_the_disk_keeps_the_last_copy(disk, opledger, tmp_path):
+    store = Store.at(tmp_path / "opledger-store")
+    measure(store, {1: 1.0})
+    (stack,) = publish(store).rows
+    opledger("pull", "--stack", stack, disk.path / "db")
+    measure_and_publish(store, {1: 2.0})
+    disk.fill(leaving=4096)
+    result = opledger("pull", "--stack", stack, disk.path / "db")
+    assert (result.status, published(disk.path / "db")) == (1, {1: 1.0})
+    assert "the disk is full" in result.err
