@@ -12,6 +12,7 @@ from opledger.core.collective import KERNEL_TYPES, is_collective
 from opledger.core.hardware import hardware_named
 from opledger.core.stack import Stack
 from opledger.storage.rules.builtin import Entry, Rules, builtin_rules, kernel_keys
+from opledger.storage.rules.contract import entry_faults
 from opledger.storage.rules.user import apply_user_rules
 
 FILE_NAME = "op_mapping.yaml"
@@ -113,7 +114,7 @@ def _follow_evidence(rules: Rules, launched: Mapping[str, Counter[str]]) -> None
     taken = {kernel for entry in queried.values() for kernel in kernels_of(entry)}
     for entry in rules.entries.values():
         entry["origin"] = "inherited"
-    for entry in queried.values():
+    for op, entry in queried.items():
         inherited = kernels_of(entry)
         if not inherited or is_collective(inherited[0]) or inherited[0] not in launched:
             continue
@@ -122,5 +123,8 @@ def _follow_evidence(rules: Rules, launched: Mapping[str, Counter[str]]) -> None
         usable = [kernel for kernel in counts if kernel in inherited or kernel not in taken]
         observed = sorted(usable, key=lambda kernel: (-counts[kernel], kernel))
         kernels = list(dict.fromkeys([*observed, *inherited]))
+        if entry_faults(op, entry | kernel_keys(kernels)):
+            # The contract fixes this entry's first kernel, so a new name can only follow it.
+            kernels = list(dict.fromkeys([*inherited, *observed]))
         entry |= {"sub_kernels": kernels} if entry.get("composite") else kernel_keys(kernels)
         entry["origin"] = "observed" if observed else "inherited"

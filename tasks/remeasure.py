@@ -11,7 +11,7 @@ import pyarrow as pa
 from opledger.collectors.operators import Operator, require
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
-from opledger.core.collective import OPS, TABLE_DTYPES, Collective
+from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
 from opledger.storage.database_reader import Database
@@ -37,7 +37,7 @@ def database_cases(
         lookup, completed, faults = lookup_of(kernel, mapping), list[tuple[Row, Case]](), list[tuple[Row, str]]()
         for row in rows_of(sheet, reach.grid):
             try:
-                require(kernel in OPS or kernel in catalogue, f"the catalogue has no {kernel}; declare it in a plugin")
+                require(kernel in OPS or kernel in catalogue, _unknown(kernel))
                 require(not row.fault, row.fault)
                 case = _collective(row.case) if kernel in OPS else _completed(row.case, catalogue[kernel], lookup)
                 completed.append((row, case))
@@ -50,6 +50,12 @@ def database_cases(
                 faults.append((row, f"{row.case}: it can be run only as {case}, which answers another query"))
         refused += ((kernel, reason) for reason in _summarised(faults, sheet.path.name))
     return cases, refused
+
+
+def _unknown(kernel: str) -> str:
+    if is_collective(kernel):
+        return f"the collectives that can be measured are {', '.join(OPS)}"
+    return f"the catalogue has no {kernel}; declare it in a plugin"
 
 
 def _collective(row: Case) -> Case:

@@ -7,8 +7,8 @@ from typing import Any
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document
-from opledger.storage.mapping_checks import entry_faults
 from opledger.storage.rules.builtin import builtin_rules
+from opledger.storage.rules.contract import entry_faults
 from opledger.storage.rules.user import ADOPTED, POLICIES, save_rules
 
 

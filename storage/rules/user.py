@@ -96,7 +96,8 @@ def _check_override(document: Document, op: str, entry: MappingEntry | None, rul
     """Refuses the slips that the simulator would pass over in silence."""
     key = ["operator_mappings", op]
     if op not in rules.entries and (entry is None or (op.count(".") != 2 and not op.startswith("profiling."))):
-        close = difflib.get_close_matches(op, rules.entries, n=1)
+        overloads = [name for name in rules.entries if name.startswith(f"{op}.")]
+        close = overloads[:1] or difflib.get_close_matches(op, rules.entries, n=1)
         fault = "is not mapped, so it cannot be removed" if entry is None else "is not namespace.operator.overload"
         raise document.error(key, fault + "".join(f"; did you mean {name}?" for name in close))
     if entry is None:

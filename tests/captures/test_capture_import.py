@@ -174,9 +174,17 @@ def test_a_tier_is_never_guessed(tmp_path, importer, groups, options, reason):
 
 
 def test_importing_again_with_the_missing_fact_adds_only_the_collectives(prof, importer):
-    importer(prof.root)
+    total_us = importer(prof.root).total_us
     assert importer(prof.root, world_size=2).cases == {"ok": 1}
     assert importer(prof.root, world_size=2).run_id is None
+    assert importer.total_us == pytest.approx(total_us)
+
+
+@pytest.mark.parametrize("stack", ["CPU_test/pytorch/torch2.13.0", "NVIDIA_H100/pytorch/torch2.9.0_cuda12.8"])
+def test_a_capture_is_not_filed_under_another_vendors_device(prof, importer, stack):
+    with pytest.raises(InputError, match="not an Ascend stack"):
+        importer(prof.root, stack)
+    assert not importer.store.measurements.exists()
 
 
 def test_the_timeline_gives_sizes_where_there_is_no_database(prof, importer):
