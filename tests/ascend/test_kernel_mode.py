@@ -1,7 +1,6 @@
 """The whole flow on stand-ins for torch_npu, msprof and npu-smi. A kernel takes 1 us and 1 more per 1,000 elements."""
 
 import json
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,10 @@ import pytest
 import yaml
 from ascend_host import ascend_cluster
 from made_up import rows
-from runs import COMMAND, add, faulty, read_ledger, run_options
+from runs import add, faulty, read_ledger, run_options
+
+from opledger.flows import collect
+from opledger.tasks.request import Request
 
 
 @dataclass
@@ -30,10 +32,9 @@ class Outcome:
 
 def run(directory, operators=(), collectives=(), env=None, **measure):
     cluster = ascend_cluster(directory, **env or {}) | ({} if collectives else {"devices": [0]})
-    options = run_options(directory, operators, collectives, cluster, profiled_calls=4, **measure)
-    done = subprocess.run([*COMMAND, "run", *options], capture_output=True, text=True)
-    assert "run_id" in done.stdout, done.stdout + done.stderr
-    return Outcome(directory, json.loads(done.stdout), read_ledger(directory))
+    run_options(directory, operators, collectives, cluster, profiled_calls=4, **measure)
+    summary = collect.run(Request(str(directory / "store"), directory / "config.yaml"))
+    return Outcome(directory, summary.to_json(), read_ledger(directory))
 
 
 @pytest.fixture(scope="module")
