@@ -26,6 +26,7 @@ from opledger.core.tensors import TensorSpec
 from opledger.storage import ledger
 from opledger.storage.store import Store
 from opledger.tasks.check import Limits
+from opledger.tasks.economy.curves import Curves
 from opledger.tasks.economy.past import read_pasts
 from opledger.tasks.economy.review import Background, Review, history_finding
 from opledger.tasks.economy.settings import History
@@ -67,7 +68,7 @@ def main() -> None:
 
     factors = random.choice([1, 1 + arguments.change, 1 - arguments.change], count, p=[0.9, 0.05, 0.05])
     tonight = {case.id: each for case, each in zip(cases, true_us * factors, strict=True)}
-    known = Background(History(), Limits(0.25, 0.5, None, 0), (1,), {"device": 0}, pasts)
+    known = Background(History(), Limits(0.25, 0.5, None, 0), (1,), {"device": 0}, pasts, Curves(lambda: cases))
     attempts: dict[str, list[Attempt]] = defaultdict(list)
     outcomes: Counter[tuple[float, str]] = Counter()
     for start in range(0, count, SHARD):

@@ -2,8 +2,9 @@
 
 python benchmarks/second_night.py
 
-The suite has 600 cases of six operators. Device time is the ledger's `device_seconds`: building, checking and timing
-each case, with every repeated attempt. The workers' time adds starting them, which does not grow with the suite.
+The suite has 600 cases of six operators, with a hot cache. Device time is the ledger's `device_seconds`: building,
+checking and timing each case, with every repeated attempt. The workers' time adds starting them, which does not grow
+with the suite.
 """
 
 import json
@@ -31,7 +32,9 @@ def main() -> None:
         suite, store, device = Path(name, "suite.yaml"), Path(name, "store"), []
         operators = [{"kernel": kernel, "inputs": inputs, "sweep": SWEEP} for kernel, inputs in INPUTS.items()]
         suite.write_text(yaml.safe_dump({"operators": operators}))
-        command = [sys.executable, "-m", "opledger", "run", "--incremental", "--suite", suite, "--store", store]
+        config = Path(name, "config.yaml")
+        config.write_text(yaml.safe_dump({"suites": str(suite), "measure": {"cache": "hot"}}))
+        command = [sys.executable, "-m", "opledger", "run", "--incremental", "--config", config, "--store", store]
         for night in ("first", "second"):
             summary = json.loads(subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE).stdout)
             rows = pd.read_parquet(store / "measurements", filters=[("run_id", "==", summary["run_id"])])

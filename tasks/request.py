@@ -17,6 +17,8 @@ from opledger.tasks.config import Configuration
 from opledger.tasks.plan import Selectors
 from opledger.tasks.run import Run
 
+_KEEPING = ("suspect", "noisy", "deferred")
+
 
 class Request:
     """Building one reads and validates every file that it names."""
@@ -73,7 +75,7 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
             each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
         )
     # A value that was held back or deferred leaves the old one published.
-    kept = any(status in ("suspect", "deferred") and case_id in run.times for case_id, status in run.recorded.items())
+    kept = any(status in _KEEPING and case_id in run.known.times for case_id, status in run.recorded.items())
     if not (counts["ok"] or counts["untimed"] or already or kept):
         why = "; the budget is too short" if counts["deferred"] else ""
         findings.append(Finding("accounting", "error", f"no case gave a time to publish{why}", str(run.stack)))

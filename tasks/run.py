@@ -20,6 +20,7 @@ from opledger.storage import ledger
 from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
 from opledger.tasks.check import Limits, findings_of
+from opledger.tasks.economy.curves import Curves
 from opledger.tasks.economy.past import CHANGED, Past, read_pasts
 from opledger.tasks.economy.review import Background, Review, history_finding
 from opledger.tasks.economy.settings import History
@@ -50,18 +51,19 @@ class Run:
         self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
         self.changed = {row["case_id"] for row in rows if row["reason"].startswith(CHANGED)}
         pasts = read_pasts(store, self.stack) if pasts is None else pasts
-        # Each case's newest good time, from this run or an earlier one.
-        self.times = {case_id: past.published_us for case_id, past in pasts.items()}
         self.known = Background(
-            History(**self.manifest["history"]),
-            self.limits,
-            self.manifest["provenance"]["grid"],
-            self.manifest["devices"],
-            pasts,
-            [tuple(place) for place in self.manifest["slow"]],
+            settings=History(**self.manifest["history"]),
+            limits=self.limits,
+            grid=self.manifest["provenance"]["grid"],
+            ranks=self.manifest["devices"],
+            pasts=pasts,
+            curves=Curves(lambda: (each.case for each in (*self.planned, *self._reserved[0]))),
+            times={case_id: past.published_us for case_id, past in pasts.items()},
+            slow_cards=list(map(tuple, self.manifest["slow_cards"])),
+            slow_groups=list(map(tuple, self.manifest["slow_groups"])),
         )
         # The slow places, with those that the present shard has shown so far.
-        self.avoided = list(self.known.slow)
+        self.avoided = list(self.known.slow_cards)
 
     @classmethod
     def create(
@@ -81,7 +83,8 @@ class Run:
             "runnable": sum(not planned.skip for planned in plan.cases),
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
-            "slow": [],
+            "slow_cards": [],
+            "slow_groups": [],
             "plugins": plan.plugins,
             "unsupported": [asdict(each) for each in plan.unsupported],
         }
@@ -149,19 +152,24 @@ class Run:
 
     def check(self, cases: Sequence[Planned], until: float = math.inf) -> list[Measurement]:
         """Once it is past `until`, cases that have had no turn are deferred."""
-        cases, late = self.unrecorded(cases), time.monotonic() >= until
-        review = Review(cases, self.attempts, self.known)
-        measurements = [
+        alike: dict[tuple[int, ...], list[Planned]] = defaultdict(list)
+        for planned in self.unrecorded(cases):
+            alike[planned.ranks].append(planned)
+        measurements: list[Measurement] = []
+        for ranks, same in alike.items():
+            review = Review(same, self.attempts, self.known)
+            measurements += map(review.measurement, same)
+            if slow := review.slow():
+                self.directory.add_findings(slow.values())
+                (self.known.slow_groups if ranks else self.known.slow_cards).extend(slow)
+                self._note(slow_cards=self.known.slow_cards, slow_groups=self.known.slow_groups)
+        late = time.monotonic() >= until
+        return [
             replace(each, status="deferred", reason="the budget ran out before its turn")
             if late and each.status == "missing" and not each.attempts
             else each
-            for each in map(review.measurement, cases)
+            for each in measurements
         ]
-        if slow := review.slow():
-            self.directory.add_findings(slow.values())
-            self.known.slow += slow
-            self._note(slow=self.known.slow)
-        return measurements
 
     def record(self, measurements: Sequence[Measurement]) -> None:
         """Findings go first: if the ledger's write is cut short, both are made again."""
@@ -173,7 +181,7 @@ class Run:
         self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
         self.changed |= {each.case.id for each in measurements if each.reason.startswith(CHANGED)}
         good = [each for each in measurements if each.status == "ok"]
-        self.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
+        self.known.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
         self.store.share()
 
     def counts(self) -> dict[str, int]:

@@ -43,7 +43,7 @@ def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernel
     """All of them, or those with one of the ids and of one of the kernels."""
     stacks = {str(each): each for each in ledger.stacks(store)}
     if not stacks:
-        raise InputError(f"{store.root} holds no measurements")
+        raise InputError(f"{store.location} holds no measurements")
     if stack and (stack := str(Stack.parse(stack))) not in stacks:
         raise InputError(f"the store has no stack {stack}; {suggest(stack, stacks)}")
     held = [each for name, parsed in stacks.items() if stack in (None, name) for each in _held(store, parsed)]

@@ -1,21 +1,41 @@
 """Finding the curves among cases: those that differ in one size alone."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from opledger.core.case import Case
 
 _AXES = 3
 
 
-def curves(cases: Iterable[Case]) -> list[list[str]]:
-    """The case ids of each curve of three or more, by growing size. A case may lie on several."""
-    members: dict[Hashable, dict[int, str]] = defaultdict(dict)
-    for case in cases:
-        for key, size in _curves_through(case):
-            members[key][size] = case.id
-    found = (tuple(ids[size] for size in sorted(ids)) for ids in members.values() if len(ids) >= 3)
-    return [list(curve) for curve in dict.fromkeys(found)]
+class Curves:
+    """`cases` is called when the curves are first needed. A case may lie on several."""
+
+    def __init__(self, cases: Callable[[], Iterable[Case]]) -> None:
+        self._cases = cases
+
+    @cached_property
+    def _through(self) -> dict[str, list[tuple[Sequence[str], int]]]:
+        members: dict[Hashable, dict[int, str]] = defaultdict(dict)
+        for case in self._cases():
+            for key, size in _curves_through(case):
+                members[key][size] = case.id
+        through: dict[str, list[tuple[Sequence[str], int]]] = defaultdict(list)
+        for curve in dict.fromkeys(
+            tuple(map(ids.__getitem__, sorted(ids))) for ids in members.values() if len(ids) > 2
+        ):
+            for index, case_id in enumerate(curve):
+                through[case_id].append((curve, index))
+        return dict(through)
+
+    def beside(self, case_id: str, times_us: Mapping[str, float]) -> Iterator[tuple[float, float]]:
+        """For each curve through a case, the nearest known times on both sides."""
+        for curve, index in self._through.get(case_id, ()):
+            sides = range(index - 1, -1, -1), range(index + 1, len(curve))
+            before, after = (next((times_us[curve[at]] for at in side if curve[at] in times_us), 0) for side in sides)
+            if before and after:
+                yield before, after
 
 
 def _curves_through(case: Case) -> Iterator[tuple[Hashable, int]]:

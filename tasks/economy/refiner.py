@@ -13,18 +13,19 @@ Marks = NDArray[np.bool_]
 # What a case costs: building and checking it, and so many calls.
 _OVERHEAD_US, _CALLS = 10_000, 10
 # The grid's cost is itself an estimate, so a little of it is left unspent.
-_MARGIN = 0.98
+_MARGIN = 0.99
 # Points that every curve starts with. Scouts make up for some of them.
 _FIRST_POINTS, _FIRST_POINTS_WITH_SCOUTS = 5, 3
 _CURVES_PER_SCOUT = 25
-_ROUNDS = 7
+# The share of the budget that one round spends. Less would learn more between rounds, and start more workers.
+_ROUND = 0.07
 # A stretch is straight if refining it would not win this much, summed over its candidates, for each new point.
 _STRAIGHT = 0.01
 _DONORS = 8
 # The differences at which another curve stops being a guide: in log size, log rise over a gap, and log time.
 _SIZE, _RISE, _LEVEL = 1.0, 0.1, 1.0
-_OWN = 0.01
-_DENSITY = 2
+# What a curve's own slopes count for as a guide. A whole curve just like it counts 1.
+_OWN = 0.02
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,9 @@ class Refiner:
 
     def _best_buys(self, lines: Numbers, known: Marks, available: Marks, sizes: Numbers) -> Marks:
         costs = _OVERHEAD_US + _CALLS * lines
-        budget = _MARGIN * self.effort * sum(self._grid_cost(row, has) for row, has in zip(costs, known, strict=True))
+        budget = _MARGIN * self.effort * sum(self._grid_cost(row, has) for row, has in zip(lines, known, strict=True))
         left = budget - costs[known].sum()
-        allowed = left if left < 1.5 * budget / (2 * _ROUNDS) else budget / (2 * _ROUNDS)
+        allowed = left if left < 1.5 * _ROUND * budget else _ROUND * budget
         wanted = np.zeros_like(known)
         if left < 0.005 * budget:
             return wanted
@@ -90,10 +91,13 @@ class Refiner:
                 wanted[curve, points] = True
         return wanted
 
-    def _grid_cost(self, costs: Numbers, known: Marks) -> float:
-        low, high = self.positions[known][[0, -1]]
-        grid = np.unique(np.clip(2.0 ** np.arange(64), low, high))
-        return float(np.interp(grid, self.positions, costs).sum())
+    def _grid_cost(self, line: Numbers, known: Marks) -> float:
+        """The least that the powers of two would cost, if neither time nor time per unit turns between two points."""
+        x, y = self.positions[known], line[known]
+        grid = np.unique(np.clip(2.0 ** np.arange(64), x[0], x[-1]))
+        left, right = np.searchsorted(x, grid, "right") - 1, np.searchsorted(x, grid)
+        least = np.maximum(np.minimum(y[left], y[right]), grid * np.minimum(y[left] / x[left], y[right] / x[right]))
+        return float((_OVERHEAD_US + _CALLS * least).sum())
 
     def _guesses(self, lines: Numbers, known: Marks, apart: Numbers, curve: int, gap: slice) -> tuple[Numbers, Numbers]:
         """Shapes that the curve may have between two measured points, and how likely each is."""
@@ -101,7 +105,7 @@ class Refiner:
         # Curves that are near it, rise like it and were measured inside the gap bend as it probably does.
         rise = np.log(lines[:, last] / lines[:, first])
         unlike = apart + ((rise - rise[curve]) / _RISE) ** 2 + (np.log(lines[:, last] / own[-1]) / _LEVEL) ** 2
-        likeness = known[:, first + 1 : last].mean(1) ** _DENSITY / (1 + unlike) ** 2
+        likeness = known[:, first + 1 : last].mean(1) ** 2 / (1 + unlike) ** 2
         donors = np.argsort(-likeness, kind="stable")[:_DONORS]
         theirs = lines[donors, gap]
         chords = theirs[:, :1] + (theirs[:, -1:] - theirs[:, :1]) * (x - x[0]) / (x[-1] - x[0])

@@ -11,7 +11,7 @@ from opledger.core.finding import Finding
 from opledger.core.measurement import Measurement
 from opledger.core.statistics import Statistics
 from opledger.tasks.check import Limits, judge, statistics_of, wants_another
-from opledger.tasks.economy.curves import curves
+from opledger.tasks.economy.curves import Curves
 from opledger.tasks.economy.past import CHANGED, Past, spelt_us
 from opledger.tasks.economy.places import (
     Evidence,
@@ -37,15 +37,18 @@ _SPIKE = 1.5
 
 @dataclass
 class Background:
-    """What a run knows besides a shard's attempts. `ranks` places each device on `grid`, by name. `slow` has the
-    places that earlier shards showed to be slow."""
+    """What a run knows besides a shard's attempts. `ranks` places each device on `grid`, by name. `times` has each
+    case's newest good time, from this run or an earlier one. The slow places are those that earlier shards showed."""
 
     settings: History
     limits: Limits
     grid: Sequence[int]
     ranks: Mapping[str, int]
     pasts: Mapping[str, Past]
-    slow: list[Place] = field(default_factory=list)
+    curves: Curves
+    times: dict[str, float] = field(default_factory=dict)
+    slow_cards: list[Place] = field(default_factory=list)
+    slow_groups: list[Place] = field(default_factory=list)
 
     def place(self, attempt: Attempt) -> Place:
         return tuple(self.ranks[name] for name in attempt.place.split() if name in self.ranks)
@@ -61,15 +64,19 @@ class _Timed(Trial):
 
 
 class Review:
+    """Of cases that have the same ranks. `avoided` are the slow places, with those that these cases show."""
+
     def __init__(self, cases: Sequence[Planned], attempts: Mapping[str, list[Attempt]], known: Background) -> None:
         self._cases, self._known = {planned.case.id: planned for planned in cases}, known
         self._attempts = {case_id: attempts.get(case_id, []) for case_id in self._cases}
-        self._groups = cache(lambda ranks: groups_like(ranks, known.grid, known.ranks.values(), known.slow))
+        # A slow card may hold a group up, but a slow link says nothing against the cards at its ends.
+        self._slow = known.slow_cards + (known.slow_groups if cases and cases[0].ranks else [])
+        self._groups = cache(lambda ranks: groups_like(ranks, known.grid, known.ranks.values(), self._slow))
         self._timed = {case_id: list(self._timed_attempts(planned)) for case_id, planned in self._cases.items()}
         self._evidence = {case_id: self._weigh(case_id) for case_id, timed in self._timed.items() if timed}
         checked = list(self._evidence.values()) if known.settings.check else []
         self._found = slow_places(checked) or slow_ranks(checked)
-        self.avoided = [*known.slow, *self._found]
+        self.avoided = [*self._slow, *self._found]
         self._spikes = dict(self._find_spikes()) if checked else {}
 
     def wanted(self) -> list[Planned]:
@@ -151,7 +158,7 @@ class Review:
         assumed = _WALL_CLOCK_NOISE if firmest.attempt.timing == "wall_clock" else _DEVICE_NOISE
         noise = past.noise if past and past.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
         yardstick = Yardstick(max(noise, (firmest.seen.uncertainty or 0) / 2), self._known.settings.min_change)
-        return Evidence(case_id, [each for each in timed if avoids(each.place, self._known.slow)], past, yardstick)
+        return Evidence(case_id, [each for each in timed if avoids(each.place, self._slow)], past, yardstick)
 
     def _trusted(self, case_id: str) -> list[_Timed]:
         """Attempts on a slow place, and then noisy ones, count only for want of others."""
@@ -168,13 +175,11 @@ class Review:
 
     def _find_spikes(self) -> Iterator[tuple[str, tuple[float, float]]]:
         """Cases without a history, with the times of the neighbours that one of their own is far outside."""
-        times = {case_id: [each.time_us for each in self._trusted(case_id)] for case_id in self._evidence}
-        if all(case.past for case in self._evidence.values()):
-            return
-        for curve in curves(self._cases[case_id].case for case_id in times):
-            for before, case_id, after in zip(curve, curve[1:], curve[2:], strict=False):
-                beside = times[before][-1], times[after][-1]
-                if not self._evidence[case_id].past and any(_is_spike(each, beside) for each in times[case_id]):
+        own = {case_id: [each.time_us for each in self._trusted(case_id)] for case_id in self._evidence}
+        times = self._known.times | {case_id: each[-1] for case_id, each in own.items()}
+        for case_id in (case_id for case_id, case in self._evidence.items() if not case.past):
+            for beside in self._known.curves.beside(case_id, times):
+                if any(_is_spike(each, beside) for each in own[case_id]):
                     yield case_id, beside
 
     def _wants(self, planned: Planned) -> bool:

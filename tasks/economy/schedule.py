@@ -63,7 +63,7 @@ def _add(run: Run) -> bool:
             run.extend([replace(planned, need="widened") for planned in wider])
             return True
     offered = {case_id for case_id, planned in reserve.items() if planned.need == "refined"}
-    wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.times, offered))
+    wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.known.times, offered))
     if wanted:
         log.info("refining sweeps with %d more cases", len(wanted))
         run.extend([reserve[case_id] for case_id in wanted])

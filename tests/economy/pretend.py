@@ -38,7 +38,12 @@ class Cluster:
     def configure(self, operators=(), collectives=(), plugins=(), **history):
         suite = {"operators": list(operators), "collectives": list(collectives), "plugins": list(plugins)}
         cluster = {"devices": list(range(math.prod(self.grid)))}
-        config = {"clusters": {"test": cluster}, "suites": "suite.yaml", "history": history}
+        config = {
+            "clusters": {"test": cluster},
+            "suites": "suite.yaml",
+            "history": history,
+            "measure": {"cache": "hot"},
+        }
         for name, content in (("suite", suite), ("config", config)):
             (self.directory / f"{name}.yaml").write_text(yaml.safe_dump(content))
 

@@ -86,6 +86,14 @@ def test_a_spike_that_repeats_is_published_and_not_doubted_again(tmp_path):
     assert not cluster.run(at(2, 400)).findings and len(cluster.tried) == 4
 
 
+def test_a_new_case_is_set_against_neighbours_from_earlier_runs(tmp_path):
+    cluster = Cluster(tmp_path, [sweep(sizes=[1, 3])])
+    cluster.run()
+    cluster.configure([sweep(sizes=[1, 2, 3])], canary=0)
+    cluster.run(at(2, 400, 105), incremental=True, published=True)
+    assert cluster.sizes == [2] and cluster.published()[2] == 105
+
+
 def test_a_step_is_no_spike(tmp_path):
     cluster = Cluster(tmp_path, [sweep()])
     cluster.run(lambda case, *_: 100 if size(case) < 3 else 900)

@@ -71,3 +71,12 @@ def test_collectives_keep_off_a_card_that_operators_showed_to_be_slow(tmp_path):
     cluster = Cluster(tmp_path, [sweep(sizes=range(1, 41))], [PAIRS], grid=(4,))
     cluster.run(lambda case, ranks, _: 200 if 0 in ranks else 100)
     assert {ranks for _, ranks in cluster.tried if len(ranks) > 1} == {(1, 2)}
+
+
+def test_a_slow_rank_says_nothing_against_its_card_s_operators(tmp_path):
+    cluster = Cluster(tmp_path, collectives=[PAIRS], grid=(2,))
+    cluster.run()
+    cluster.configure([sweep(sizes=[1, 1024], refine="T")], [PAIRS])
+    summary = cluster.run(lambda case, ranks, _: [100, 200] if len(ranks) > 1 else 100)
+    assert names(summary) == ["node:card1"] and summary.cases["suspect"] == 4
+    assert "node:card1" in set(cluster.ledger(summary).query("kernel_type == 'Add'").place[2:])
