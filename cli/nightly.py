@@ -98,7 +98,9 @@ def serve(
 
     setup = _setup(config, store)
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser().absolute() / "opledger-serve"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Workers stop by interrupting themselves, so they must not inherit a background job's ignoring of that.
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.default_int_handler)
     try:
         with Services(home, port) as services:
             from opledger.flows.deploy import Deployments

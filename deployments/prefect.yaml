@@ -19,6 +19,7 @@ deployments:
         PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: 'false'
         PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS: 'false'
         PREFECT_CLIENT_MAX_RETRIES: '9'
+        PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL: INFO
   concurrency_limit:
     limit: 1
     collision_strategy: CANCEL_NEW

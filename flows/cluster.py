@@ -11,7 +11,7 @@ from prefect.states import Completed, Failed, State
 from opledger.core.errors import OpledgerError
 from opledger.flows.collect import collect_stack
 from opledger.flows.liveness import heartbeats, tied_to_worker
-from opledger.flows.server import run_logs
+from opledger.flows.logs import run_logs
 from opledger.tasks.nightly import TRANSIENT, Setup, begun, salvage
 from opledger.tasks.request import Request, Summary
 
@@ -54,9 +54,10 @@ def collect(
                     setup.store, setup.path, cluster, stack, suites, traces, operators, budget, incremental
                 )
                 summary = _collect(request, resume)
+            client.update_flow_run_labels(flow_run, {RUN_LABEL: summary.run_id})
+            request.store.share(required=True)
         except (OpledgerError, OSError) as error:
             return Failed(name=UNREACHABLE if isinstance(error, TRANSIENT) else "Failed", message=str(error))
-        client.update_flow_run_labels(flow_run, {RUN_LABEL: summary.run_id})
     return _verdict(summary)
 
 

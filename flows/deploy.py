@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from uuid import UUID
 
 import yaml
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -27,6 +26,12 @@ from opledger.tasks.nightly import Setup
 
 # They mark what a later `opledger deploy` may remove.
 _TAG, _POOL_DESCRIPTION = "opledger", "Made by `opledger deploy`."
+_RUN_SETTINGS = {
+    # The client's waits double, so that nine retries outlast a quarter of an hour without a server.
+    "PREFECT_CLIENT_MAX_RETRIES": "9",
+    # Keeps a line for every case out of the worker's output.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO",
+}
 _HEADER = """\
 # Written by `opledger deploy --print`. Change the configuration and print it again, rather than editing this.
 # Once the work pools exist: prefect deploy --all --prefect-file THIS_FILE
@@ -38,8 +43,7 @@ class Deployments:
 
     def __init__(self, setup: Setup) -> None:
         self._entries: dict[str, dict[str, Any]] = {}
-        # The client's waits double, so that nine retries outlast a quarter of an hour without a server.
-        self._job = {"env": setup.to_environment() | NO_TELEMETRY | {"PREFECT_CLIENT_MAX_RETRIES": "9"}}
+        self._job = {"env": setup.to_environment() | NO_TELEMETRY | _RUN_SETTINGS}
         pool, scheduled = setup.configuration.config.nightly.work_pool, {"incremental": True}
         # Cancelling also keeps the nights that were missed during an outage from running one after another.
         self._add(nightly, "nightly", pool, "CANCEL_NEW", parameters=scheduled, schedules=_schedules(setup))
@@ -74,7 +78,24 @@ class Deployments:
             done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
             if done.returncode:
                 raise OpledgerError(f"`prefect deploy` failed: {(done.stdout + done.stderr).strip()[-500:]}")
-            return list(_remove_others(client, {client.read_deployment_by_name(name).id for name in self.names}))
+            return list(self._remove_others(client))
+
+    def _remove_others(self, client: SyncPrefectClient) -> Iterator[str]:
+        for each in client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[_TAG]))):
+            name = f"{client.read_flow(each.flow_id).name}/{each.name}"
+            if name.startswith(f"{collect.name}/") and name not in self._entries:
+                client.delete_deployment(each.id)
+                yield f"deployment {name}"
+            elif self._entries.get(name, {}).get("schedules") == []:
+                # `prefect deploy` takes an empty list to mean no change.
+                for schedule in each.schedules:
+                    client.delete_deployment_schedule(each.id, schedule.id)
+                    yield f"schedule of {name}"
+        for pool in client.read_work_pools():
+            named = WorkPoolFilter(name=WorkPoolFilterName(any_=[pool.name]))
+            if pool.description == _POOL_DESCRIPTION and not client.read_deployments(work_pool_filter=named):
+                client.delete_work_pool(pool.name)
+                yield f"work pool {pool.name}"
 
 
 def _schedules(setup: Setup) -> list[dict[str, str]]:
@@ -87,18 +108,6 @@ def _schedules(setup: Setup) -> list[dict[str, str]]:
         message = f'{settings.cron!r} is not a schedule; write minute, hour, day, month and weekday, like "0 1 * * *"'
         raise Document.read(setup.path).error(["nightly", "cron"], message) from None
     return [{"slug": "nightly", "cron": settings.cron, "timezone": settings.timezone}]
-
-
-def _remove_others(client: SyncPrefectClient, kept: set[UUID]) -> Iterator[str]:
-    for each in client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[_TAG]))):
-        if each.id not in kept and (each.entrypoint or "").startswith("opledger.flows."):
-            client.delete_deployment(each.id)
-            yield f"deployment {client.read_flow(each.flow_id).name}/{each.name}"
-    for pool in client.read_work_pools():
-        named = WorkPoolFilter(name=WorkPoolFilterName(any_=[pool.name]))
-        if pool.description == _POOL_DESCRIPTION and not client.read_deployments(work_pool_filter=named):
-            client.delete_work_pool(pool.name)
-            yield f"work pool {pool.name}"
 
 
 def _ensure_pool(client: SyncPrefectClient, name: str) -> None:

@@ -13,7 +13,7 @@ from prefect.states import Completed, Failed, State
 from opledger.core.errors import OpledgerError
 from opledger.flows.fan_out import collect_all
 from opledger.flows.liveness import tied_to_worker
-from opledger.flows.server import run_logs
+from opledger.flows.logs import run_logs
 from opledger.tasks import prefect_tasks as tasks
 from opledger.tasks.nightly import TRANSIENT, Setup, open_store, read_collection, write_night_report
 from opledger.tasks.nightly_summary import Night
@@ -48,11 +48,17 @@ def nightly(
         try:
             setup = Setup.from_environment()
             night.store = setup.store
-            asked = {"suite": suite, "trace": trace, "operators": operators, "incremental": incremental}
-            night.collections = collect_all(client, setup.configuration.select(cluster or None, stack), asked)
+            # The UI's fields are text areas, which keep a stray line break.
+            targets = setup.configuration.select(cluster.strip() or None, stack.strip())
+            asked = {"suite": suite.strip(), "trace": trace.strip(), "operators": [each.strip() for each in operators]}
+            night.collections = collect_all(client, targets, asked | {"incremental": incremental})
             _publish_patiently(setup, night)
         except (OpledgerError, OSError) as error:
             night.faults.append(str(error))
+        except Exception as error:
+            night.faults.append(repr(error))
+            _announce(night)
+            raise
         _announce(night)
     return Completed(message=night.message) if night.ok else Failed(message=night.message)
 
@@ -81,9 +87,9 @@ def _publish(setup: Setup, night: Night) -> None:
 
 
 def _announce(night: Night) -> None:
-    pages = {"summary": night.summary_page(), "findings": night.findings_page(), "database": night.database_page()}
-    for name, page in pages.items():
-        create_markdown_artifact(page, key=f"opledger-{name}")
+    create_markdown_artifact(night.summary_page(), "opledger-summary", "What became of each cluster")
+    create_markdown_artifact(night.findings_page(), "opledger-findings", "Errors and warnings")
+    create_markdown_artifact(night.database_page(), "opledger-database", f"Snapshot: {night.snapshot or 'none'}")
     emit_event(
         f"opledger.night.{'completed' if night.ok else 'failed'}",
         resource={

@@ -1,7 +1,6 @@
 """Prefect's settings, and its embedded server. Nothing here imports Prefect before the settings are in place."""
 
 import fcntl
-import logging
 import os
 import subprocess
 import sys
@@ -40,6 +39,8 @@ def prefect_api() -> Iterator[None]:
     from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import get_current_settings
 
+    from opledger.flows.logs import run_logs
+
     settings = get_current_settings()
     if settings.api.url:
         _require_answer(settings.api.url)
@@ -75,22 +76,6 @@ def ending_with_us(pid: int) -> Iterator[None]:
             yield
         finally:
             watchdog.communicate(b".")
-
-
-@contextmanager
-def run_logs() -> Iterator[None]:
-    """Sends the steps' log lines to the Prefect run in which they are written."""
-    from prefect.context import FlowRunContext
-    from prefect.logging.handlers import APILogHandler
-
-    logger, handler = logging.getLogger("opledger"), APILogHandler(logging.INFO)
-    handler.addFilter(lambda _: FlowRunContext.get() is not None)
-    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
 
 
 def _require_answer(url: str) -> None:

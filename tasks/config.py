@@ -64,7 +64,8 @@ class Measuring(Schema):
     mode: Literal["event", "kernel"] | None = None
     profiler: Literal["msprof", "torch_npu"] = "msprof"
     profiled_calls: Annotated[int, Field(ge=3, le=1000)] = 20
-    cache: Literal["hot", "cold"] = "hot"
+    # A model's weights do not stay in the cache; docs/validation.md compares the two.
+    cache: Literal["hot", "cold"] = "cold"
     precision: _Fraction = 0.02
     max_sampling_time: Duration = 1.0
     max_spread: _Fraction = 0.25

@@ -15,16 +15,17 @@ from opledger.core.finding import Finding
 from opledger.core.stack import Stack, is_safe_name
 from opledger.storage import snapshots
 from opledger.storage.runs import RunDirectory, run_directories
-from opledger.storage.store import Store
+from opledger.storage.store import Store, StoreUnreachable, checked_location, is_url
 from opledger.tasks.config import Configuration, is_suite_path
 from opledger.tasks.nightly_summary import Collection
+from opledger.tasks.report import write_report
 from opledger.tasks.request import Request
 from opledger.tasks.run import interrupted_runs
 
 log = logging.getLogger(__name__)
 
 # Trying again later may help.
-TRANSIENT = (HostError,)
+TRANSIENT = (HostError, StoreUnreachable)
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,10 @@ class Setup:
     def load(cls, path: Path, store: str | None = None) -> "Setup":
         path = path.absolute()
         configuration = Configuration.load(path)
-        base, store = (Path.cwd(), store) if store else (path.parent, configuration.config.nightly.store)
-        if "://" not in store:
-            return cls(path, configuration, str(Store.at(base / Path(store).expanduser()).root))
-        if "@" in store or "?" in store:
-            raise InputError("a store's URL is shown in Prefect; put credentials in the workers' environment instead")
-        return cls(path, configuration, store)
+        location = store or configuration.config.nightly.store
+        if not store and not is_url(checked_location(location)):
+            location = str(path.parent / Path(location).expanduser())
+        return cls(path, configuration, checked_location(location))
 
     def to_environment(self) -> dict[str, str]:
         return {"OPLEDGER_DEPLOYED_CONFIG": str(self.path), "OPLEDGER_DEPLOYED_STORE": self.store}
@@ -102,8 +101,11 @@ def _record_interrupted(store: Store, stack: Stack | None) -> None:
 def open_store(location: str) -> tuple[Store, str | None]:
     """The store with all that the clusters have measured, and its current snapshot."""
     store = Store.at(location)
+    # Opening falls back on this machine's copy, which lacks tonight's runs.
+    with store.sole_writer():
+        previous = snapshots.current(store)
     _record_interrupted(store, None)
-    return store, snapshots.current(store)
+    return store, previous
 
 
 def read_collection(store: Store, collection: Collection) -> Collection:
@@ -113,7 +115,7 @@ def read_collection(store: Store, collection: Collection) -> Collection:
         directory = RunDirectory(store.runs / run_id)
         if not is_safe_name(run_id) or not (directory.path / "manifest.json").exists():
             fault = f"its run {run_id} is not in the store that is published; every worker must reach the same store"
-            return replace(collection, fault=fault)
+            return replace(collection, fault=collection.fault or fault)
         manifest = directory.read("manifest")
         cases = Counter(manifest["cases"])
         measured += cases["ok"]
@@ -125,7 +127,6 @@ def read_collection(store: Store, collection: Collection) -> Collection:
 
 def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:
     """Reports are kept for as many nights as snapshots are."""
-    from opledger.tasks.report import write_report
 
     config = setup.configuration.config
     directory = Path(setup.beside(config.nightly.reports)) if config.nightly.reports else store.root / "reports"
