@@ -41,7 +41,10 @@ class MappingChange:
 
 @dataclass(frozen=True)
 class RowChange:
-    """`change` and `noise` are fractions of the old time. `effect_us` is what the change adds to the traces."""
+    """`change` and `noise`, the most that noise explains in its direction, are fractions of the old time.
+
+    `effect_us` is what the change adds to the traces.
+    """
 
     case: str
     old_us: float
@@ -194,7 +197,8 @@ def _kernel_diff(
     effects = (after - before) * np.array([(launches or {}).get(position, 0) for position in positions.tolist()])
     order = np.lexsort((-np.abs(steps), -np.abs(effects)))
     chosen = order[significant[order]]
-    columns = (column[chosen].tolist() for column in (positions, before, after, noise, effects))
+    limits = np.where(steps > 0, noise, noise / (1 + noise))
+    columns = (column[chosen].tolist() for column in (positions, before, after, limits, effects))
     changes = [
         RowChange(new.label(position), old_us, new_us, new_us / old_us - 1, limit, None if launches is None else effect)
         for position, old_us, new_us, limit, effect in zip(*columns, strict=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from opledger.core.errors import InputError
-from opledger.core.finding import Finding, Severity
+from opledger.core.finding import Finding, Severity, passed
+from opledger.core.measurement import FAILURES
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 from opledger.tasks.report.history import PastRun
@@ -68,7 +69,10 @@ def run_findings(store: Store, run: PastRun) -> Iterator[Finding]:
         )
         yield Finding("unfinished", "warning", f"{state}; `opledger run --resume` measures the rest", f"run {run.id}")
     with readable(directory := RunDirectory(store.runs / run.id)):
-        yield from directory.findings()
+        findings = directory.findings()
+    yield from findings
+    if passed(findings) and (failed := sum(run.statuses[status] for status in FAILURES)):
+        yield Finding("accounting", "error", f"the ledger has failed cases of it: {failed:,}", f"run {run.id}")
 
 
 @contextmanager

@@ -136,7 +136,7 @@ def _number(value: float | None) -> str:
 
 
 def _percent(fraction: float | None, sign: str = "") -> str:
-    return "" if fraction is None else f"{fraction:{sign},.1%}"
+    return "" if fraction is None else f"{round(fraction, 3) or 0:{sign},.1%}"
 
 
 def _duration(seconds: float) -> str:

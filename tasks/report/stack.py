@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from opledger.core.finding import Finding
+from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import Peak, declared_peak
 from opledger.core.stack import Stack
 from opledger.storage.latest import latest
@@ -16,7 +16,7 @@ from opledger.storage.lookup_tables import Tables
 from opledger.storage.mapping import kernels_of, queried_entries
 from opledger.storage.store import Store
 from opledger.tasks.demand import Trace
-from opledger.tasks.diff import compare
+from opledger.tasks.diff import Diff, compare
 from opledger.tasks.diff_trace import priced_calls
 from opledger.tasks.report.baseline import Baseline
 from opledger.tasks.report.curves import charts_of, curves_of
@@ -133,17 +133,23 @@ class StackReport:
             message = f"{share:.1%} of the traces' time has no answer, most of it in {self.unanswered[0][0]}"
             yield Finding("coverage", "warning", message)
         if self.diff and self.baseline:
-            replaced_at = self.baseline.replaced_at
-            if not replaced_at or (
-                self.last_run and self.last_run.id in reported_runs and replaced_at >= self.last_run.started
-            ):
-                totals = self.diff.totals
-                moved = ", ".join(f"{totals[name]:,} {name}" for name in ("slower", "faster", "lost") if totals[name])
-                if moved:
-                    yield Finding("diff", "warning", f"rows: {moved}, against {self.baseline.name}")
-                if self.diff.mapping:
-                    keys = ", ".join(change.key for change in self.diff.mapping[:3])
-                    yield Finding("mapping", "warning", f"entries changed: {len(self.diff.mapping)}, such as {keys}")
+            replaced_at, last = self.baseline.replaced_at, self.last_run
+            if replaced_at is None:
+                yield from _diff_findings(self.diff, "warning")
+            elif last and last.id in reported_runs and replaced_at >= last.started:
+                # A run judges each value against its whole history, and has warned of the changes that it confirmed.
+                yield from _diff_findings(self.diff, "info")
+
+
+def _diff_findings(diff: Diff, severity_of_changes: Severity) -> Iterator[Finding]:
+    totals = diff.totals
+    if moved := ", ".join(f"{totals[name]:,} {name}" for name in ("slower", "faster", "lost") if totals[name]):
+        yield Finding(
+            "diff", "warning" if totals["lost"] else severity_of_changes, f"rows: {moved}, against {diff.old}"
+        )
+    if diff.mapping:
+        keys = ", ".join(change.key for change in diff.mapping[:3])
+        yield Finding("mapping", "warning", f"entries changed: {len(diff.mapping)}, such as {keys}")
 
 
 def _known(value: float) -> float | None:

@@ -60,6 +60,7 @@ def test_changes_beyond_the_noise_are_listed_by_kernel_the_largest_first(store, 
     assert [each["kernel"] for each in diff["kernels"]] == ["RmsNorm", "hcom_allReduce_", "MatMulV2"]
     [change] = diff["kernels"][2]["changes"]
     assert (change["case"], change["old_us"], change["new_us"]) == (inputs(64), 100, 120)
+    assert diff["kernels"][1]["changes"][0]["noise"] == pytest.approx(1 - 1 / (1 + 0.04 * 2**0.5))
     assert diff["kernels"][2]["added"] == [inputs(256)]
 
 

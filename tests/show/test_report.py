@@ -78,7 +78,7 @@ def test_changes_are_against_the_stacks_own_previous_version(tmp_path):
     night(tmp_path, product(64, 20.0), product(128, 40.0), stack=CPU)
     night(tmp_path, product(64, 1.0))
     page = Written(tmp_path)
-    assert "rows: 2 slower" in page.section("attention")
+    assert "rows: 2 slower" in page.source
     assert page.charts["MatMulV2"]["series"][0]["old"] == [10, 20]
     assert page.charts["Latency against today's"]["series"][0]["y"] == [50, 100]
 
@@ -103,7 +103,7 @@ def test_a_store_with_nothing_to_publish_still_gets_a_page(tmp_path, measurement
     if measurements:
         night(tmp_path, *measurements)
     page = Written(tmp_path)
-    assert page.verdict == "Needs attention: 1 error"
+    assert page.verdict == f"Needs attention: {'2 errors' if measurements else '1 error'}"
     assert ("no result after 60 s" in page.section("failures")) == bool(measurements)
 
 
