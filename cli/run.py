@@ -1,5 +1,6 @@
 """`opledger run` and `opledger plan`."""
 
+import time
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -40,10 +41,12 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Measure, check, record and publish."""
+    # The imports below take seconds, which count against the budget.
+    started = time.monotonic()
     from opledger.flows.server import prefect_api
     from opledger.tasks.request import Request
 
-    request = Request(store, config, cluster, stack, suite, trace, operator, budget, incremental)
+    request = Request(store, config, cluster, stack, suite, trace, operator, budget, incremental, started)
     request.store.runs.mkdir(parents=True, exist_ok=True)
     try:
         with showing_progress(), prefect_api():
@@ -65,7 +68,7 @@ def run(
         if summary.needs.keys() - {"missing"} and (incremental or "refined" in summary.needs):
             out.print(f"why: {', '.join(f'{count} {need}' for need, count in summary.needs.items())}")
         if deferred := summary.cases.get("deferred"):
-            out.print(f"{deferred} cases did not fit the budget; `opledger run --incremental` takes them up")
+            out.print(f"{deferred} cases did not fit the budget; --incremental measures those that need it")
         if summary.already_measured:
             out.print(f"already measured: {summary.already_measured}")
         out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")

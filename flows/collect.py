@@ -15,7 +15,7 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
     site = tasks.survey_cluster(request.target)
     method_for(site)
     with closing(tasks.plan(request.store, site, request.selectors, resume, request.incremental)) as run:
-        until = last_moment(run, site, request.until)
+        until = last_moment(run, site, request.started, request.until)
         for shard in scheduled(run, site, until):
             for cases in run.rounds(shard, until):
                 for job in tasks.measure_shard(run, site, cases, until):

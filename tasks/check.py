@@ -66,7 +66,8 @@ def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits, chosen:
         return replace(measurement, status="implausible", reason=fault)
     if (seen.uncertainty or 0) > limits.max_uncertainty:
         reason = (
-            f"held back: after {len(attempts)} attempts its median is known only to {seen.uncertainty:.0%}, "
+            f"held back: after {len(attempts)} attempt{'s' * (len(attempts) > 1)} "
+            f"its median is known only to {seen.uncertainty:.0%}, "
             f"and the limit is {limits.max_uncertainty:.0%}; measure on a quieter machine"
         )
         return replace(measurement, status="noisy", reason=reason)

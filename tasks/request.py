@@ -34,10 +34,12 @@ class Request:
         operators: Sequence[str] | None = None,
         budget: str | None = None,
         incremental: bool = False,
+        started: float | None = None,
     ) -> None:
-        self.incremental = incremental
+        """The budget counts from `started`, a monotonic time, or else from now."""
+        self.incremental, self.started = incremental, started or time.monotonic()
         try:
-            self.until = time.monotonic() + seconds(budget) if budget else math.inf
+            self.until = self.started + seconds(budget) if budget else math.inf
         except ValueError as error:
             raise InputError(f"--budget: {error}") from None
         self.store = Store.at(store)

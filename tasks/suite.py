@@ -171,7 +171,8 @@ class Suite:
     def traces(self) -> Iterator[Trace]:
         for entry in self.content.traces:
             trace = read_trace(self.beside(entry.trace))
-            for tokens, context in itertools.product(entry.tokens or [None], entry.contexts or [None]):
+            sizes: list[Sequence[int | None]] = [entry.tokens, entry.contexts]
+            for tokens, context in itertools.product(*(each or [None] for each in sizes)):
                 yield resized(trace, tokens, context)
 
     def operator_cases(self, catalogue: Catalogue) -> Iterator[Case]:
@@ -207,7 +208,7 @@ def family_of(
 
 def _candidate_counts(document: Document, key: str, entries: Sequence[Sweep | CollectiveSweep]) -> dict[int, int]:
     """Validates each `refine`, and counts the candidates on one of its curves."""
-    counts = {}
+    counts: dict[int, int] = {}
     for index, entry in enumerate(entries):
         try:
             counts |= {index: len(entry.positions())} if entry.refine else {}

@@ -8,20 +8,23 @@ from typing import get_args
 from opledger.storage.store import Store
 from opledger.tasks.plan import Need, Planned
 
-# What recording, publishing and leaving take, with room for a slower machine.
-_ENDING_SECONDS, _SECONDS_PER_CASE, _DATABASE_BYTES_PER_SECOND = 3.0, 0.001, 2e6
-# A profiler exports its capture after the last case.
-_EXPORT_SHARE, _EXPORT_SECONDS = 0.1, 300.0
+_LEAST_ENDING_SECONDS, _MOST_ENDING_SECONDS, _MOST_EXPORT_SECONDS = 3.0, 60.0, 300.0
+_SECONDS_PER_CASE, _DATABASE_BYTES_PER_SECOND = 0.001, 2e6
 _UNKNOWN_CASE_SECONDS = 0.1
 # Below this, starting workers for two waves would cost more than a wrong estimate does.
 _SHORTEST_WAVE_SECONDS = 5.0
 
 
-def ending_seconds(store: Store, cases: int, seconds_left: float, profiled: bool) -> float:
-    """The time to keep for what comes after measuring."""
+def ending_seconds(store: Store, cases: int, starting_seconds: float) -> float:
+    """The time to keep for recording, publishing and leaving. A machine that was slow to start is slow to end."""
     published = sum(path.stat().st_size for path in store.database.glob("**/*.csv"))
-    export = min(_EXPORT_SHARE * seconds_left, _EXPORT_SECONDS) if profiled else 0
-    return _ENDING_SECONDS + _SECONDS_PER_CASE * cases + published / _DATABASE_BYTES_PER_SECOND + export
+    fixed = min(max(_LEAST_ENDING_SECONDS, starting_seconds / 3), _MOST_ENDING_SECONDS)
+    return fixed + _SECONDS_PER_CASE * cases + published / _DATABASE_BYTES_PER_SECOND
+
+
+def export_seconds(budget_seconds: float) -> float:
+    """The time to keep for a profiler, which exports its capture after the last case."""
+    return min(budget_seconds / 10, _MOST_EXPORT_SECONDS)
 
 
 def by_value(cases: Sequence[Planned]) -> list[Planned]:
@@ -30,7 +33,7 @@ def by_value(cases: Sequence[Planned]) -> list[Planned]:
     kernels: dict[tuple[str, str], list[Planned]] = defaultdict(list)
     for planned in cases:
         kernels[planned.case.kernel_type, planned.need].append(planned)
-    turns = {}
+    turns: dict[str, int] = {}
     for members in kernels.values():
         members.sort(key=lambda planned: sum(spec.nbytes for spec in planned.case.inputs))
         # An index with many trailing zero bits halves a long stretch.

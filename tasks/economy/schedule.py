@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opledger.core.measurement import FAILURES
-from opledger.tasks.economy.budget import by_value, ending_seconds, wave
+from opledger.tasks.economy.budget import by_value, ending_seconds, export_seconds, wave
 from opledger.tasks.economy.selection import widened
 from opledger.tasks.measure import method_for, shards
 from opledger.tasks.plan import Planned
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 _MOST_ADDITIONS = 20
 
 
-def last_moment(run: Run, site: Site, until: float) -> float:
+def last_moment(run: Run, site: Site, started: float, until: float) -> float:
     """When measuring has to stop, for the run to have published and ended by `until`."""
     if until == math.inf:
         return until
-    left = max(0, until - time.monotonic())
-    return until - ending_seconds(run.store, len(run.planned), left, bool(method_for(site).profiler))
+    export = export_seconds(until - started) if method_for(site).profiler else 0
+    return until - export - ending_seconds(run.store, len(run.planned), time.monotonic() - started)
 
 
 def scheduled(run: Run, site: Site, until: float = math.inf) -> Iterator[list[Planned]]:

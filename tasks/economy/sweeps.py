@@ -16,7 +16,7 @@ class Family:
     """The curves of one sweep. `case_ids` has a row for each curve, with None where a position gives no valid case."""
 
     positions: list[int]
-    sizes: list[list[float]]
+    sizes: list[list[int]]
     case_ids: list[list[str | None]]
     effort: float
 
@@ -40,7 +40,7 @@ def candidate_positions(listed: Collection[int], multiple: int) -> list[int]:
     return sorted({*listed, *(size for size in sizes if low < size < high)})
 
 
-def sizes_of(curves: Sequence[Sequence[int | str]]) -> list[list[float]]:
+def sizes_of(curves: Sequence[Sequence[int | str]]) -> list[list[int]]:
     """The values that define each curve, as positive numbers whose ratios say how alike two curves are."""
     names = list(dict.fromkeys(value for curve in curves for value in curve if isinstance(value, str)))
     return [

@@ -66,10 +66,10 @@ def test_a_budget_that_gives_nothing_fails(tmp_path, second_each):
     assert not summary.ok and "the budget is too short" in found(summary, "accounting")[0].message
 
 
-def test_more_time_is_kept_for_a_larger_database_and_for_a_profiler(tmp_path):
+def test_more_time_is_kept_for_a_larger_database_and_on_a_slower_machine(tmp_path):
     store = Store.at(tmp_path)
-    empty = ending_seconds(store, 100, 600, profiled=False)
+    empty = ending_seconds(store, 100, starting_seconds=5)
     store.database.mkdir()
     with (store.database / "Add.csv").open("wb") as file:
         file.truncate(20_000_000)
-    assert empty + 5 < ending_seconds(store, 100, 600, False) < ending_seconds(store, 100, 600, True)
+    assert empty + 5 < ending_seconds(store, 100, 5) < ending_seconds(store, 100, 60)
