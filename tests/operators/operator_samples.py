@@ -11,6 +11,14 @@ def case(kernel, inputs, outputs=None, **attrs):
     return Case.of(kernel, parse_specs(inputs), parse_specs(outputs) if outputs else (), attrs)
 
 
+# The kernel types that upstream's collector replays.
+REPLAYED_UPSTREAM = """
+    Add AddRmsNormBias ArgMaxV2 AscendQuantV2 BatchMatMulV2 DispatchFFNCombine DynamicQuant FusedInferAttentionScore
+    GatherV2 GroupedMatmul GroupedMatmulSwigluQuant Index InterleaveRope KvRmsNormRopeCache LightningIndexer MaskedFill
+    MatMulCommon MatMulV2 MatMulV3 MoeTokenPermute MoeTokenUnpermute PadV3 QuantBatchMatmulV3 RINGMLAPrefillBF16Kernel
+    ReshapeAndCacheNdKernel RmsNorm ScatterNdUpdate Slice SoftmaxV2 Sort SparseFlashAttention SwiGlu TensorMove
+    Transpose TransposeBatchMatMul split_qkv_rmsnorm_rope_kernel
+"""
 FIA = "FusedInferAttentionScore"
 CACHE = "bf16[3,16,2,32]; bf16[3,16,2,32]"
 FUSED_EXPERTS = "DispatchFFNCombine"
@@ -127,6 +135,7 @@ VALID = [
     case(FUSED_EXPERTS, "bf16[5,64]; bf16[2,64,32]:nz; bf16[2,16,64]:nz; int32[5,2]", ep_size=4),
     case("KvRmsNormRopeCache", f"bf16[5,1,1,576]; bf16[512]; {LATENT_TABLES}; int64[5]; {LATENT_CACHES}"),
     case("mla_preprocess_0_mix_aic", "bf16[5,256]", local_num_heads=2, q_lora_rank=64),
+    case("mla_preprocess_0_mix_aic", "bf16[2,64]", local_num_heads=3, q_lora_rank=32, qk_nope_head_dim=192),
     case(RING, ring_inputs(12, 12), batch_size=2),
     case(RING, f"{ring_inputs(6, 20)}; bf16[6,2,128]; fp32[2,6]", batch_size=2),
     case("LightningIndexer", "bf16[3,4,128]; bf16[12,16,1,128]", avg_seq_len=60, topk=16),
@@ -157,6 +166,20 @@ INVALID = [
     (case("MatMulV2", "bf16[4,64]; bf16[48,64]; bf16[64]"), "the bias must have shape [48]"),
     (case("TransposeBatchMatMul", "bf16[3,5,100]; bf16[3,100,128]"), "multiples of 128"),
     (case("LayerNormV3", "fp32[5,128]; fp32[128]; fp32[64]"), "beta"),
+    (case("MatMulV3", "bf16[4,64]; bf16[48,32]"), "no axis of 64"),
+    (case("MatMulCommon", "bf16[2,4,64]; bf16[48,64]"), "x must have 2 axes"),
+    (case("AddRmsNorm", "bf16[4,64]; bf16[4,64]; bf16[32]"), "gamma must have shape [64]"),
+    (case("AddRmsNormQuant", "bf16[4,64]; bf16[4,64]; bf16[64]; bf16[32]"), "1 or 64 elements"),
+    (case("RmsNormDynamicQuant", "bf16[4,64]; bf16[32]"), "gamma must have shape [64]"),
+    (case("ApplyRotaryPosEmb", "bf16[1,4,4,63]; bf16[1,4,2,63]"), "must be even"),
+    (case("GatherV3", "bf16[10,4]; int64[2,3]"), "the index must have shape [*]"),
+    (case("Index", "bf16[10,4]; bool[10]"), "int32 or int64"),
+    (case("TensorMove", "bf16[4,8]; bf16[8,4]"), "the destination must have shape [4,8]"),
+    (case("BitwiseNot", "bf16[4]"), "x must be bool"),
+    *((case(kernel, "bf16[4,64]; bf16[3,64]"), "broadcast") for kernel in ("Mul", "Sub", "RealDiv")),
+    *((case(kernel, "int8[4]"), "x must be") for kernel in ("Gelu", "Neg", "Pow", "Rsqrt", "Sigmoid", "Swish", "Tanh")),
+    *((case(kernel, "bf16[4,8]", axis=-3), "has no axis -3") for kernel in ("ReduceMax", "ReduceMean")),
+    *((case(kernel, "bf16[4,8]; int64[2]"), "along one axis") for kernel in ("ArgMaxV2", "SoftmaxV2", "Sort")),
     (case("Div", "int32[4]"), "a must be"),
     (case("Exp", "int64[4]"), "x must be"),
     (case("Cast", "bf16[4,8]"), "needs its output"),

@@ -102,7 +102,6 @@ class KvRmsNormRopeCache(Operator):
 _SIZES = ("num_tokens", "hidden_size", "local_num_heads", "q_lora_rank")
 _FIXED = {
     "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "cache_mode": "krope_ctkv",
     "quant_mode": "per_tensor_quant_asymm",
@@ -110,7 +109,7 @@ _FIXED = {
     "enable_inner_out": True,
     "weight_quantized": True,
 }
-_LATENT, _NOPE, _ROPE = 512, 128, 64
+_LATENT, _ROPE = 512, 64
 _NZ_ID = 29
 # An activation of 1 becomes this many int8 steps.
 _STEPS = 32
@@ -140,10 +139,11 @@ class MlaPreprocess(Operator):
         x, whole = case.inputs[0], len(case.inputs) > 1
         expect(x, "x", (None, None), "bf16")
         if whole:
-            expect(case.inputs[10], "the absorbed weight", (None, _NOPE, _LATENT))
+            expect(case.inputs[10], "the absorbed weight", (None, None, _LATENT))
             expect(case.inputs[11], "the latent cache", (None, None, 1, _LATENT))
         defaults = {
             "local_num_heads": case.inputs[10].logical_shape[0] if whole else None,
+            "qk_nope_head_dim": case.inputs[10].logical_shape[1] if whole else 128,
             "q_lora_rank": case.inputs[3].numel if whole else None,
             "block_size": case.inputs[11].shape[1] if whole else 128,
         }
@@ -152,12 +152,14 @@ class MlaPreprocess(Operator):
         require(min(sizes.values()) > 0, f"{', '.join(sizes)} must be positive")
         require(x.shape[0] <= 1024, "takes at most 1024 tokens")
         require(x.shape[1] % 32 == sizes["q_lora_rank"] % 32 == 0, "x's width and q_lora_rank must be multiples of 32")
+        require(sizes["qk_nope_head_dim"] % 16 == 0, "qk_nope_head_dim must be a multiple of 16")
         attrs = {"num_tokens": x.shape[0], "hidden_size": x.shape[1], "metadata_completeness": "complete"}
         return settled(case, attrs | sizes | _FIXED, "num_tokens", "hidden_size", *_FIXED)
 
     def layout(self, case: Case) -> Sequence[TensorSpec]:
         tokens, hidden, heads, rank = (case.attrs[name] for name in _SIZES)
-        down, up, block_size = rank + _LATENT + _ROPE, heads * (_NOPE + _ROPE), case.attrs["block_size"]
+        nope, block_size = case.attrs["qk_nope_head_dim"], case.attrs["block_size"]
+        down, up = rank + _LATENT + _ROPE, heads * (nope + _ROPE)
         cache = (math.ceil(tokens / block_size), block_size, 1)
 
         def spec(*shape: int, dtype: str = "bf16") -> TensorSpec:
@@ -170,7 +172,7 @@ class MlaPreprocess(Operator):
             spec(tokens, hidden),
             *(TensorSpec((1, hidden // 32, down, 32), "int8", NZ), spec(down, dtype="fp32"), spec(rank), spec(rank)),
             *(TensorSpec((1, rank // 32, up, 32), "int8", NZ), spec(up, dtype="fp32"), spec(_LATENT)),
-            *(spec(tokens, _ROPE), spec(tokens, _ROPE), spec(heads, _NOPE, _LATENT)),
+            *(spec(tokens, _ROPE), spec(tokens, _ROPE), spec(heads, nope, _LATENT)),
             *(spec(*cache, _LATENT), spec(*cache, _ROPE), spec(tokens, dtype="int32")),
             *(*quantisation(down), *quantisation(up), spec(1), spec(1)),
         ]
@@ -192,7 +194,7 @@ class MlaPreprocess(Operator):
         made |= {name: make.normal(specs[name], mean=1, std=0.1) for name in ("query_gamma", "kv_gamma")}
         made |= {name: make.values(specs[name], 1) for name in ("ctkv_scale", "q_nope_scale")}
         made["query_beta"] = make.normal(specs["query_beta"], std=0.1)
-        made["absorb"] = make.normal(specs["absorb"], std=_NOPE**-0.5)
+        made["absorb"] = make.normal(specs["absorb"], std=specs["absorb"].shape[1] ** -0.5)
         made["positions"] = make.distinct(specs["positions"], math.prod(specs["rope_cache"].shape[:2]))
         return [made[name] if name in made else make.like(spec) for name, spec in specs.items()]
 
@@ -210,11 +212,10 @@ class MlaPreprocess(Operator):
             t.rope_cache.flatten(0, 2).index_copy_(0, positions, rotate_half(key_rope, t.cos, t.sin))
             inner = torch.rms_norm(query, [rank], t.query_gamma, EPSILON) + t.query_beta
             quantised = to_int8(inner.float() / t.quant_scale1 + t.quant_offset1)
-            heads = (
-                ((int8_product(quantised, up) + t.bias1) * t.up_scale).to(t.x.dtype).unflatten(1, (-1, _NOPE + _ROPE))
-            )
-            absorbed = torch.bmm(heads[..., :_NOPE].transpose(0, 1), t.absorb).transpose(0, 1).contiguous()
-            query_rope = rotate_half(heads[..., _NOPE:], t.cos[:, None], t.sin[:, None])
+            heads = ((int8_product(quantised, up) + t.bias1) * t.up_scale).to(t.x.dtype)
+            heads = heads.unflatten(1, (len(t.absorb), -1))
+            absorbed = torch.bmm(heads[..., :-_ROPE].transpose(0, 1), t.absorb).transpose(0, 1).contiguous()
+            query_rope = rotate_half(heads[..., -_ROPE:], t.cos[:, None], t.sin[:, None])
             return absorbed, t.latent_cache, query_rope, t.rope_cache, inner
 
         return call
@@ -241,12 +242,12 @@ class MlaPreprocess(Operator):
         projected = project(tokens(t.x), t.down, t.bias0, t.down_scale)
         latent, key_rope, query = projected.split([_LATENT, _ROPE, len(t.query_gamma)], -1)
         inner = rms_normalised(query, t.query_gamma) + exact(t.query_beta)
-        heads = project(inner, t.up, t.bias1, t.up_scale).unflatten(1, (-1, _NOPE + _ROPE))
+        heads = project(inner, t.up, t.bias1, t.up_scale).unflatten(1, (len(t.absorb), -1))
         loose = 2**-4  # A bf16 rounding before the second quantisation moves some values by a step.
         return [
-            Expected(torch.einsum("thn,hnl->thl", heads[..., :_NOPE], exact(t.absorb)), tokens, loose),
+            Expected(torch.einsum("thn,hnl->thl", heads[..., :-_ROPE], exact(t.absorb)), tokens, loose),
             cached(rms_normalised(latent, t.kv_gamma), written, loose),
-            Expected(rotated(heads[..., _NOPE:], cos[:, None], sin[:, None]), tokens, loose),
+            Expected(rotated(heads[..., -_ROPE:], cos[:, None], sin[:, None]), tokens, loose),
             cached(rotated(key_rope, cos, sin), written, loose),
             Expected(inner, tokens, loose),
         ]
