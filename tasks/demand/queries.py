@@ -52,7 +52,7 @@ def _scalars(call: Call) -> dict[str, Any]:
     if call.name.startswith("grouped_matmul"):
         return {"experts": len(call.arg(0, tuple))}
     if call.name in ("sum", "amax", "mean"):
-        if len(call.arg(1, tuple)) != 1:
+        if [type(axis) for axis in call.arg(1, tuple)] != [int]:
             raise Unanswerable("only a reduction along one axis can be measured")
         return {"axis": call.args[1][0]}
     if call.name == "cat":

@@ -61,7 +61,6 @@ def _query(line: _Line) -> Query:
     attrs = {name: value for name, value in line.attributes.items() if value is not None and name not in _BOOKKEEPING}
     if line.query_mode == "moe_fused":
         attrs.setdefault("ep_size", line.expert_parallel_size)
-    if line.input_dtypes:
-        attrs["dtype"] = measured_dtype(line.input_dtypes[0])
+    attrs["dtype"] = measured_dtype(line.input_dtypes[0]) if line.input_dtypes else "bf16"
     inputs, outputs = specs(line.input_shapes, line.input_dtypes), specs(line.output_shapes, line.output_dtypes)
     return Query((line.kernel_type,), inputs, outputs, len(inputs), line.query_mode.removeprefix("composite_"), attrs)

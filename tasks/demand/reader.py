@@ -1,5 +1,6 @@
 """Reading a trace file as a stream, keeping each distinct call once."""
 
+import codecs
 import gzip
 import itertools
 import math
@@ -25,15 +26,21 @@ _HOW = "write one by giving the simulator --compile --chrome-trace-file FILE"
 
 def read_trace(path: str | Path) -> Trace:
     """A Chrome trace, or query demands if the name ends in `.jsonl`. A further `.gz` means gzip."""
-    path = Path(path)
-    opener: Any = gzip.open if path.suffix == ".gz" else open
+    name = Path(path).name.lower()
+    opener: Any = gzip.open if name.endswith(".gz") else open
     try:
         with opener(path, "rb") as file:
-            if path.name.removesuffix(".gz").endswith(".jsonl"):
+            if not file.peek(1):
+                raise InputError(f"{path} is empty; {_HOW}")
+            if file.peek(3).startswith(codecs.BOM_UTF8):
+                file.read(3)
+            start = file.tell()
+            if name.removesuffix(".gz").endswith(".jsonl"):
                 trace = read_queries(str(path), file)
             else:
                 trace = _read_events(str(path), ijson.items(file, "traceEvents.item", use_float=True))
             if not trace.calls:
+                file.seek(start)
                 raise InputError(f"{path} {_instead(file)}; {_HOW}")
             return trace
     except (OSError, EOFError, zlib.error) as error:
@@ -41,14 +48,12 @@ def read_trace(path: str | Path) -> Trace:
     except (ijson.JSONError, UnicodeError) as error:
         cause = str(error).splitlines()[0][:80]
         raise InputError(
-            f"trace {path} is not whole JSON ({cause}); a gzipped trace must end in .gz, and query demands in .jsonl"
+            f"trace {path} is not whole JSON in UTF-8 ({cause}); "
+            "a gzipped trace must end in .gz, and query demands in .jsonl"
         ) from None
 
 
 def _instead(file: IO[bytes]) -> str:
-    if not file.tell():
-        return "is empty"
-    file.seek(0)
     start = itertools.islice(ijson.parse(file, multiple_values=True), 10_000)
     if any(prefix in ("misses", "m1") for prefix, _, _ in start):
         return "is a miss report, which lacks dtypes, rank groups and sequence lengths"

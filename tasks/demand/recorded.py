@@ -1,6 +1,7 @@
 """Turning a line of a query-demand file into the search that a Chrome trace would have given."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ _LATENT_ROPE, _BLOCK_SIZE = 64, 128
 
 def recorded_search(asked: Query, entry: Mapping[str, Any]) -> Query | Collective:
     kernel, attrs = asked.kernels[0], asked.attrs
-    dtype = attrs.get("dtype", "bf16")
+    dtype = attrs["dtype"]
     if kernel in OPS:
         tier = attrs.get("topology_tier")
         if type(tier) is not int:
@@ -72,7 +73,9 @@ def _attention(asked: Query, dtype: str) -> Query:
     if kv_lengths is None:
         # The last input of ordinary attention has one element for each request.
         known = tokens if latent or tokens == 1 else shapes[-1][0] if paged else None
-        kv_lengths = [_size(asked, "avg_seq_len")] * min(_size(asked, "batch_size", known), MAX_REQUESTS + 1)
+        mean = attrs.get("avg_seq_len")
+        kv_lengths = [int(mean) if type(mean) is float and math.isfinite(mean) else mean]
+        kv_lengths *= min(_size(asked, "batch_size", known), MAX_REQUESTS + 1)
     kv_lengths = _sizes(asked, "the KV lengths", kv_lengths)
     query_lengths = even_lengths(tokens, len(kv_lengths))
     if "actual_seq_lengths_values" in attrs:

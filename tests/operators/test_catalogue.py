@@ -2,10 +2,11 @@ import contextlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, VALID
+from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UPSTREAM, VALID
 
 from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
 from opledger.collectors.operators.builtin.quantise import to_int8_by_token
@@ -21,8 +22,19 @@ def on_host(tensor, spec):
     return tensor
 
 
-def test_every_operator_has_a_sample():
-    assert {case.kernel_type for case in VALID} == set(CATALOGUE)
+def test_every_operator_has_a_valid_sample_and_an_invalid_one():
+    assert {case.kernel_type for case in VALID} == {case.kernel_type for case, _ in INVALID} == set(CATALOGUE)
+
+
+def test_the_36_kernels_that_upstream_replays_are_declared_and_all_but_one_run_anywhere():
+    kernels = set(REPLAYED_UPSTREAM.split())
+    assert len(kernels) == 36
+    assert [kernel for kernel in kernels if CATALOGUE[kernel].ascend_only] == [FUSED_EXPERTS]
+
+
+def test_the_manual_lists_every_kernel():
+    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text(encoding="utf-8")
+    assert [kernel for kernel in CATALOGUE if f"`{kernel}`" not in manual] == []
 
 
 @pytest.mark.parametrize("case", VALID, ids=str)
@@ -46,14 +58,16 @@ def test_the_portable_call_matches_its_reference_and_its_declared_output(case):
 @pytest.mark.parametrize(
     "damage", [torch.zeros_like, lambda x: x.flatten().roll(1).view(x.shape)], ids=["zero", "shift"]
 )
-def test_the_reference_rejects_a_damaged_output(case, damage):
+def test_the_reference_rejects_damage_to_any_output_that_it_covers(case, damage):
     operator = CATALOGUE[case.kernel_type]
     case = operator.complete(case)
     tensors = operator.inputs(case, Maker(1, on_host))
     expected = operator.reference(case, tensors, Picker(1))
     outputs = operator.portable(case, tensors)()
-    first, *rest = outputs if isinstance(outputs, tuple) else [outputs]
-    assert "output 0 differs" in mismatch([damage(first), *rest], expected)
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
+    assert expected[0] is not None
+    for at in (at for at, item in enumerate(expected) if item is not None):
+        assert f"output {at} differs" in mismatch([*outputs[:at], damage(outputs[at]), *outputs[at + 1 :]], expected)
 
 
 @pytest.mark.parametrize(("case", "words"), INVALID, ids=str)
