@@ -81,7 +81,7 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
             result.findings += (finding for table in tables for finding in table.caveats(lookup))
             measurements += _measurements(tables, lookup, database.mapping, collected_ns)
         if not measurements:
-            raise InputError(f"{directory} holds no rows; to use its mapping alone, copy entries to overrides.yaml")
+            result.findings.append(Finding("file", "warning", "holds no rows, only a mapping", str(directory)))
         result.run_id, result.tables = new_run_id(), len(sheets)
         result.cases.update(measurement.status for measurement in measurements)
         result.unpublishable.update(measurement.reason for measurement in measurements if measurement.reason)
@@ -89,7 +89,7 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
         result.findings += adopt_rules(store.rules(stack), stack, database.mapping, str(directory / FILE_NAME))
         parts = (
             ledger.to_table(stack, result.run_id, measurements[start : start + _CHUNK], Provenance(grid=grid))
-            for start in range(0, len(measurements), _CHUNK)
+            for start in range(0, len(measurements) or 1, _CHUNK)
         )
         record_import(store, stack, result.run_id, result.to_json() | {"database": digests}, pa.concat_tables(parts))
     return result
@@ -203,7 +203,9 @@ def _measurements(
     for index, (table, row) in enumerate(tried):
         at_ns, timings = collected_ns - index, table.timings(row)
         if not timings:
-            reason = row.fault or "no duration: it awaits measurement; `opledger run --suite DIR` measures it"
+            reason = (
+                row.fault or "no duration: it is 0, blank or no number; `opledger run --suite DIR` measures the row"
+            )
             yield Measurement(row.case, "unpublishable", at_ns, "database", reason, **table.details(row, "database"))
         for source, statistics in timings.items():
             hidden = "duplicate: the simulator takes a whole-model row instead" * (index in outranked)

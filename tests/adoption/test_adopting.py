@@ -204,7 +204,6 @@ def test_a_file_that_answers_nothing_is_skipped_with_a_warning(adopt, name, text
         ("Add.csv", f"Input Shapes;Input Data Types;{AVERAGE}\n4;FLOAT;5\n", "separated by commas"),
         ("op_mapping.yaml", "device: ATLAS_800_A2_376T_64G\noperator_mappings: {}", "times of ATLAS_800_A2_376T_64G"),
         ("op_mapping.yaml", "operator_mappings: [Add]", "op_mapping.yaml, line 1"),
-        ("RmsNorm.csv", "", "holds no rows"),
     ],
 )
 def test_a_database_that_cannot_be_taken_whole_leaves_nothing(opledger, name, text, cause):
@@ -213,6 +212,13 @@ def test_a_database_that_cannot_be_taken_whole_leaves_nothing(opledger, name, te
     result = opledger("import", directory, "--stack", A3)
     assert (result.status, cause in result.err) == (2, True)
     assert not any((STORE / part).exists() for part in ("measurements", "rules", "runs"))
+
+
+def test_a_mapping_without_tables_is_adopted_too(opledger):
+    directory = write_database(THEIRS, entries={"aten.topk.default": {"kernel_type": "TopKV2"}})
+    assert "only a mapping" in opledger("import", directory, "--stack", A3).out
+    entries = opledger("mapping", "--stack", A3, "--json").json["operator_mappings"]
+    assert entries["aten.topk.default"] == {"kernel_type": "TopKV2", "origin": "adopted"}
 
 
 def test_upstreams_mappings_are_adopted_entry_for_entry(opledger, shared_data):
