@@ -6,7 +6,7 @@ operators:
   - kernel: PyascAbs
     inputs: fp16[N]
     attrs: &tiled {form: F, tile: T}
-    sweep: &forms {N: [16384, 4194304], T: [512, 4096], F: [count, mask, bits]}
+    sweep: &forms {N: [16384, 1048576], T: [512, 4096], F: [count, mask, bits]}
   - {kernel: PyascExp, inputs: "fp16[N]", attrs: *tiled, sweep: *forms}
   - {kernel: PyascLn, inputs: "fp16[N]", attrs: *tiled, sweep: *forms}
   - {kernel: PyascBitwiseNot, inputs: "int16[N]", attrs: *tiled, sweep: *forms}
@@ -34,7 +34,7 @@ operators:
   - kernel: PyascGatherMask
     inputs: fp16[N]
     attrs: *tiled
-    sweep: &gathers {N: [16384, 4194304], T: [512, 4096], F: [count, repeat]}
+    sweep: &gathers {N: [16384, 1048576], T: [512, 4096], F: [count, repeat]}
   - {kernel: PyascGatherMaskRemainCount, inputs: "fp16[N]", attrs: *tiled, sweep: *gathers}
   - kernel: PyascGatherMask
     inputs: fp16[16384]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import dropwhile
 from typing import Any
 from unittest.mock import patch
 
@@ -74,7 +75,9 @@ class PyascKernel(Operator):
             with _tracing() as sources:
                 self.launch(case, tensors)()
         except _errors.CodegenError as error:
-            line = error.src[error.node.lineno - 1].strip() if error.src else "its source"
+            # The source begins with the decorators, and the line is counted from the `def`.
+            lines = list(dropwhile(lambda line: not line.lstrip().startswith("def "), error.src))
+            line = lines[getattr(error.node, "lineno", 1) - 1].strip()
             raise InvalidCase(f"pyasc cannot compile `{line}`: {error.error_message}") from error
         require(sources, "its call launches no pyasc kernel; write it like kernel[cores](x, out)")
         return sources

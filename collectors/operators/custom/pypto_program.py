@@ -6,6 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 from opledger.collectors.operators.custom.extras import require_extra
 from opledger.collectors.operators.custom.pypto_calculator import calculator
@@ -70,7 +71,9 @@ class PyptoProgram(Operator):
             if fault := dumps.pass_fault():
                 raise WrongResult(fault)
             computed = [dumps.computed(position, like) for position, like in enumerate(outputs, len(tensors))]
-            pypto.cost_model._cost_model_run_once_data_from_host(arguments, [])
+            # Given a path, it starts python3 three times to draw charts, which takes longer than the model.
+            with patch.dict(os.environ, PATH=folder):
+                pypto.cost_model._cost_model_run_once_data_from_host(arguments, [])
             estimate = f"estimate, not a measurement: {dumps.estimated_cycles()} cycles in PyPTO's cost model"
             files = {"tasks.csv": dumps.task_graph()}
         return DryRun(f"compiled, and checked on PyPTO's CPU interpreter; {estimate}", computed, files)
