@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption
+from opledger.cli.options import DEFAULT_STORE, ConfigOption, JsonOption, StackOption, StoreOption
 from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError
 from opledger.core.finding import passed
@@ -16,18 +16,20 @@ commands = typer.Typer()
 
 
 @commands.command()
-def publish(store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
-    """Regenerate every stack's database from the ledger."""
+def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
+    """Regenerate every stack's database from the ledger. With --config, also prune as its `keep` says."""
     from opledger.tasks import publish as publishing
+    from opledger.tasks.config import Configuration
     from opledger.tasks.run import interrupted_runs
 
+    keep = Configuration.load(config).config.keep if config else None
     opened = Store.at(store)
     for run in interrupted_runs(opened):
         run.record_journaled()
         run.close()
     if not opened.measurements.exists():
         raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
-    publication = publishing.publish(opened)
+    publication = publishing.publish(opened, keep)
     databases = {str(opened.database / str(stack)): rows for stack, rows in publication.rows.items()}
     ok = publication.snapshot is not None
     if as_json:

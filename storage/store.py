@@ -26,7 +26,8 @@ class Overtaken(OpledgerError):
 
 def checked_location(location: str | Path) -> str:
     """An absolute directory or a URL, safe to log. A refused URL is not repeated, because it may hold a secret."""
-    text = str(location)
+    if not (text := str(location)):
+        raise InputError("the store's location is empty; name a directory or s3://BUCKET/PREFIX")
     # pathlib turns s3://bucket into s3:/bucket, which must not become a directory.
     if "://" not in text and not text.lower().startswith("s3:"):
         return str(Path(text).expanduser().absolute())

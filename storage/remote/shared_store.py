@@ -31,7 +31,8 @@ class SharedStore(Store):
         super().__init__(state / "opledger" / name)
         self._copy, self._snapshots = WorkingCopy(self.root, self._bucket), BucketSnapshots(self._bucket)
         self._refreshed = self.root / ".refreshed"
-        self._seen, self._behind = Head(), False
+        self._seen = Head()
+        self._retry_at: float | None = None
         self.refresh()
 
     @property
@@ -39,20 +40,21 @@ class SharedStore(Store):
         return self._bucket.url
 
     def share(self, required: bool = False) -> bool:
+        started = time.monotonic()
+        if not required and self._retry_at and started < self._retry_at:
+            return False
         try:
             with self._naming_unsent():
-                self._copy.send()
+                self._send()
         except OpledgerError as error:
             # Not even expired credentials are a reason to stop measuring.
             if required:
                 raise
-            if not self._behind:
+            if not self._retry_at:
                 log.warning("%s", error)
-            self._behind = True
+            # Devices idle while a server hangs. This keeps that to a tenth of their time.
+            self._retry_at = started + 10 * (time.monotonic() - started)
             return False
-        if self._behind:
-            log.warning("%s answers again, and has everything from this machine", self.location)
-        self._behind = False
         return True
 
     def refresh(self) -> None:
@@ -76,7 +78,7 @@ class SharedStore(Store):
     @contextmanager
     def sole_writer(self) -> Iterator[None]:
         with super().sole_writer(), self._naming_unsent():
-            self._copy.send()
+            self._send()
             # A publisher shares its rows before it writes the head. Reading the head first therefore gives this
             # machine every row that the head's snapshot was made from, and a later head makes its own write fail.
             self._seen = self._snapshots.read_head()
@@ -88,7 +90,7 @@ class SharedStore(Store):
 
     def announce(self, current: str, history: History) -> None:
         # Another command on this machine may have recorded rows that the draft has taken in.
-        self._copy.send()
+        self._send()
         self._seen = self._snapshots.advance(self._seen, current, history, self)
 
     def prune_captures(self, older_than_s: float) -> None:
@@ -99,6 +101,12 @@ class SharedStore(Store):
                 runs[name.split("/")[1]][name] = entry.modified_at
         old = (files for files in runs.values() if time.time() - max(files.values()) > older_than_s)
         self._bucket.remove(name for files in old for name in files)
+
+    def _send(self) -> None:
+        self._copy.send()
+        if self._retry_at:
+            log.warning("%s answers again, and has everything from this machine", self.location)
+        self._retry_at = None
 
     @contextmanager
     def _naming_unsent(self) -> Iterator[None]:

@@ -1,9 +1,13 @@
+import itertools
+
 import pandas as pd
 import pytest
+from runs import add, run_options
 from stored import attempt, contents, measure, measure_and_publish, published, start_run
 
 from opledger.core.errors import OpledgerError
 from opledger.storage import snapshots
+from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
 from opledger.tasks.publish import publish
 
@@ -29,6 +33,31 @@ def test_a_run_that_fills_the_disk_loses_no_finished_case(store, disk, opledger)
     assert opledger("publish", "--store", store.root).status == 0
     assert finished and published(store.database) == finished | {99: 7.0}
     assert len(pd.read_parquet(store.measurements)) == len(finished) + 1
+
+
+def test_a_real_run_stops_at_a_full_disk_and_resumes(store, disk, opledger, prefect, tmp_path, monkeypatch):
+    options = [*run_options(tmp_path, [add(64 * size) for size in range(1, 41)]), "--store", store.root]
+    append, lines = RunDirectory.append_to_journal, itertools.count(1)
+
+    def fill_after_the_third(directory, record):
+        append(directory, record)
+        if next(lines) == 3:
+            disk.fill()
+
+    monkeypatch.setattr(RunDirectory, "append_to_journal", fill_after_the_third)
+    stopped = opledger("run", *options)
+    assert stopped.status == 1
+    assert "the disk is full" in stopped.json["error"] and "Traceback" not in stopped.err
+    disk.free()
+    (directory,) = run_directories(store)
+    finished = {record["case_id"]: record["at_ns"] for record in directory.recover_journal()}
+    assert 3 <= len(finished) < 40
+
+    resumed = opledger("run", *options, "--resume")
+    assert (resumed.json["run_id"], resumed.json["cases"]) == (directory.id, {"ok": 40})
+    ledger = pd.read_parquet(store.measurements)
+    assert len(ledger) == 40
+    assert finished.items() <= {(row.case_id, row.measured_at.value) for row in ledger.itertuples()}
 
 
 def test_a_part_that_does_not_fit_leaves_nothing_behind(store, disk):

@@ -28,6 +28,7 @@ def closed_port(monkeypatch):
         "gs://hunter2",
         "s3://bucket/../hunter2",
         "s3://",
+        "",
     ],
 )
 def test_a_url_with_a_secret_or_a_mistake_is_refused_without_being_repeated(opledger, closed_port, tmp_path, url):

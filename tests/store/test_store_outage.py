@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from s3_server import ACCESS_KEY, SECRET_KEY
 from stored import attempt, contents, measure, measure_and_publish, published, start_run
 
 from opledger.storage import snapshots
+from opledger.storage.remote import shared_store
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.store import StoreUnreachable
 from opledger.tasks.publish import publish
@@ -46,6 +48,18 @@ def test_a_run_outlasts_an_outage_and_its_rows_go_up_with_the_next_command(cable
     b = machine("b")
     publish(b)
     assert (published(b.database), len(pd.read_parquet(b.measurements))) == ({1: 1.0, 2: 2.0, 3: 2.0}, 3)
+
+
+def test_a_run_does_not_wait_for_a_hanging_server_after_every_shard(cable, machine, monkeypatch, objects):
+    a = machine("a")
+    measure(a, {1: 1.0})
+    cable.unplug()
+    clock = iter([0, 60, 599, 600])
+    monkeypatch.setattr(shared_store, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert not a.share()
+    cable.plugged = True
+    assert (a.share(), objects.under("measurements")) == (False, {})
+    assert (a.share(), objects.under("measurements")) == (True, contents(a.measurements))
 
 
 def test_an_outage_at_any_write_of_a_publication_leaves_a_whole_database(cable, machine, monkeypatch, objects):

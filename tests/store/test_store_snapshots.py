@@ -77,6 +77,13 @@ def test_pruning_keeps_the_newest_snapshots_and_the_current_one(store):
     assert published(store.database) == {1: 1.0}
 
 
+def test_the_publish_command_prunes_only_as_a_configuration_says(store, opledger, tmp_path):
+    made = [measure_and_publish(store, {1: time}) for time in (1.0, 2.0, 3.0)]
+    (tmp_path / "config.yaml").write_text("keep: {snapshots: 2}")
+    assert (opledger("publish", "--store", store.root).status, names(store)) == (0, made)
+    assert (opledger("publish", "--store", store.root, "--config", "config.yaml").status, names(store)) == (0, made[1:])
+
+
 def test_old_captures_are_pruned_and_nothing_else_of_a_run(store):
     for run in ("old", "new"):
         (store.runs / run / "captures" / "rank0").mkdir(parents=True)
