@@ -12,7 +12,7 @@ from opledger.collectors.attempt import Attempt
 from opledger.collectors.hosts import Session
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.collectors.supervisor import Lane, Supervisor
-from opledger.collectors.worker.main import REPLAY
+from opledger.collectors.worker.replay_case import replay_case
 from opledger.core.case import Case
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
@@ -95,12 +95,6 @@ class _Replay:
     ranks: tuple[int, ...]
     left_out: list[LeftOut]
 
-    def as_case(self, seconds: float) -> Case:
-        """The supervisor then looks after a whole trace as it does after one kernel."""
-        positions = {case: position for position, case in enumerate(dict.fromkeys(self.launches))}
-        order = [positions[case] for case in self.launches]
-        return Case.of(REPLAY, (), (), {"cases": [c.to_json() for c in positions], "order": order, "seconds": seconds})
-
 
 def validate(
     site: Site, selectors: Selectors, directory: Path, seconds: float
@@ -123,7 +117,7 @@ def validate(
         supervisor = Supervisor(session, method, Path(logs), attempts.append)
         for replay in replays:
             slots = [site.slots[rank] for rank in replay.ranks] or site.operator_slots()[:1]
-            supervisor.run([Lane(slots, [replay.as_case(seconds)])])
+            supervisor.run([Lane(slots, [replay_case(replay.launches, seconds)])])
             if attempts[-1].status != "ok":
                 raise OpledgerError(f"{replay.trace} could not be replayed: {attempts[-1].reason}")
     return list(map(_compare, replays, attempts)), findings

@@ -10,9 +10,7 @@ import threading
 from pathlib import Path
 
 from opledger.collectors.worker.journal import Journal
-
-# The kernel type of a case that is a whole trace. No operator can have this name.
-REPLAY = "(replay)"
+from opledger.collectors.worker.replay_case import REPLAY
 
 
 def work(directory: Path) -> None:
