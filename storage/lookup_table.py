@@ -126,8 +126,9 @@ class Table:
         question = f"{self.kernel} {label(inputs, attrs)}{f' giving {outputs}' if outputs else ''} was not measured"
         if family is None:
             forms = [label(form.replace("{}", "*"), {}) for form in self._families[count]]
+            has = " or ".join(forms[:3]) + "..." * (len(forms) > 3)
             raise NotMeasured(
-                f"{question}; the table has {' or '.join(forms[:3]) or 'no rows'}{'...' * (len(forms) > 3)}"
+                f"{question}; the table has {has or 'no rows that can be used; `opledger verify` says why'}"
             )
         if unknown := sorted(set(attrs) - self.attr_names):
             raise NotMeasured(f"{question}; the table has no attribute {unknown[0]}")

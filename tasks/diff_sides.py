@@ -18,6 +18,8 @@ class Side:
     one_stack: bool
 
     def describe(self, stack: str | None) -> str:
+        if stack and self.stacks[stack] == Path(self.origin).expanduser().resolve():
+            return self.origin
         return f"{stack or 'no such stack'} in {self.origin}"
 
     def narrowed(self, stack: str) -> "Side":

@@ -3,13 +3,18 @@
 
 const MARGIN = { left: 58, right: 14, top: 12, bottom: 36 };
 
-const short = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 }).format;
+const whole = new Intl.NumberFormat("en").format;
 const scaled = (base, units) => (value) => {
   const step = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(value) / Math.log(base) + 1e-9)));
   return `${short(value / base ** step)} ${units[step]}`;
 };
+// `span`, the length of the axis, is given for a tick, which has less room than a tooltip.
 const FORMATS = {
-  count: (value) => (Number.isInteger(value) ? value.toLocaleString("en") : short(value)),
+  count: (value, span) => {
+    if (span && value > 9999 && value % 1024 === 0) return scaled(1024, ["", "Ki", "Mi", "Gi"])(value);
+    return Number.isInteger(value) ? whole(value) : short(value);
+  },
   bytes: scaled(1024, ["B", "KiB", "MiB", "GiB"]),
   us: scaled(1000, ["µs", "ms", "s"]),
   seconds: (value) => `${short(value)} s`,

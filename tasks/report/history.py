@@ -57,9 +57,7 @@ def history_charts(runs: list[PastRun], latest: pa.Table) -> list[Chart]:
     charts = []
     drift = _drift(runs, latest)
     if len(drift.x) > 1:
-        note = (
-            "Each run's times as a share of the same cases' newest: the median, and a band for the middle half."
-        )
+        note = "Each run's times as a share of the same cases' newest: the median, and a band for the middle half."
         charts.append(Chart("Latency against today's", date, Axis("", "percent", log=False), [drift], note))
     timed = [run for run in runs if run.manifest.get("worker_seconds")]
     if len(timed) > 1:
