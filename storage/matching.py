@@ -32,11 +32,15 @@ _SHAPES = r"^(\d{1,15}(,\d{1,15})*)?(;(\d{1,15}(,\d{1,15})*)?)*$"
 
 @dataclass(frozen=True)
 class Lookup:
-    """How some tables are searched. `kernels` are searched as one, in order, and `count` inputs are compared."""
+    """How some tables are searched. `kernels` are searched as one, in order, and `count` inputs are compared.
+
+    The simulator never opens an `unmapped` table, so there every attribute may tell rows apart.
+    """
 
     kernels: tuple[str, ...]
     mode: Literal["inputs", "elementwise", "attention", "moe_fused"]
     count: int | None
+    unmapped: bool = False
 
     @property
     def side(self) -> str:
@@ -68,7 +72,9 @@ def lookup_of(kernel: str, mapping: Mapping[str, Any]) -> Lookup:
     # The MLA decomposer ignores the size of the cache pool, which is in the inputs after the fifth.
     count = 5 if kernel == "KvRmsNormRopeCache" else count
     mode: Any = next((mode for mode in ("elementwise", "moe_fused") if mode in modes), "inputs")
-    return Lookup((kernel,), mode, count)
+    # The simulator's decomposers also open the vendor's kernels that no entry names.
+    unmapped = not naming and kernel not in (mapping.get("torch_npu_reference") or [kernel])
+    return Lookup((kernel,), mode, count, unmapped)
 
 
 def asked_spelling(dtypes: str) -> str:
@@ -183,7 +189,7 @@ def _kind(dtypes: str, attrs: str, lookup: Lookup) -> str:
     elif not _FLOATS_ALIKE.isdisjoint(lookup.kernels):
         compared = ["DT_BF16" if dtype == "FLOAT" else dtype for dtype in compared]
     values = json.loads(attrs)
-    return json.dumps([compared, [values.get(name) for name in lookup.attributes]])
+    return json.dumps([compared, values if lookup.unmapped else [values.get(name) for name in lookup.attributes]])
 
 
 def pads_to(small: Any, large: Any) -> Any:

@@ -29,7 +29,7 @@ def probe(kind: str) -> dict[str, Any]:
         raise SystemExit(f"torch {torch.__version__} finds no {kind} device")
     facts = adapter.describe()
     facts["libraries"] |= {"python": platform.python_version(), "torch": torch.__version__}
-    for package in ("vllm", "vllm-ascend"):
+    for package in ("vllm", "vllm-ascend", "pyasc", "pypto"):
         with suppress(metadata.PackageNotFoundError):
             facts["libraries"][package] = metadata.version(package)
     environment = {

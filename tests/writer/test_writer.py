@@ -118,6 +118,14 @@ def test_a_hole_before_a_compared_input_is_closed(store):
     assert (row["Input Shapes"], row["Input Data Types"]) == ("4;2", "DT_BF16;INT8")
 
 
+def test_every_variant_of_a_kernel_that_the_simulator_never_opens_is_published(store):
+    tensor = parse_specs("fp16[4096]")
+    record(store, A3, *(timed(Case.of("Mine", tensor, tensor, {"tile": tile}), tile) for tile in (128, 256)))
+    publish(store)
+    assert {row["Runtime tile"] for row in table(store, "Mine", A3)} == {"128", "256"}
+    assert [finding for finding in verify_tree(store.root) if finding.severity == "error"] == []
+
+
 def test_a_row_without_shapes_is_left_out_because_the_simulator_raises_on_it(store):
     shapeless = Case.of("Add", from_cells("", "FLOAT", "ND"), from_cells("", "FLOAT", "ND"))
     record(store, A3, timed(shapeless, 5, source="profile"), timed(case("SwiGlu", "bf16[4,64]"), 5))
