@@ -13,7 +13,7 @@ Marks = NDArray[np.bool_]
 # What a case costs: building and checking it, and so many calls.
 _OVERHEAD_US, _CALLS = 10_000, 10
 # The grid's cost is itself an estimate, so a little of it is left unspent.
-_MARGIN = 0.99
+_MARGIN = 0.98
 # Points that every curve starts with. Scouts make up for some of them.
 _FIRST_POINTS, _FIRST_POINTS_WITH_SCOUTS = 5, 3
 _CURVES_PER_SCOUT = 25
