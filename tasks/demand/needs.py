@@ -12,19 +12,18 @@ from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
 from opledger.tasks.demand.calls import Call, Query, Trace, Unanswerable
 from opledger.tasks.demand.padding import padded_cases
-from opledger.tasks.demand.queries import searches_of
+from opledger.tasks.demand.queries import searches_of, under_sequence_parallelism
 from opledger.tasks.demand.rows import row_for
 
 
 @dataclass(frozen=True)
 class Need:
-    """`calls` counts the case's launches in all the traces. A `padding` case has none: see padding.py."""
+    """`calls` counts the case's launches in all traces. One with none is a padded size or a variant of another."""
 
     case: Case
     calls: int
     share: float
     ops: tuple[str, ...]
-    padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,12 @@ def demand_of(
                 ops[case].add(call.op)
     asked = sorted(calls, key=lambda case: -shares[case])
     needs = {case: Need(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
-    for case in (case for case in asked if case.kernel_type in catalogue):
-        for larger in padded_cases(case, catalogue[case.kernel_type]):
-            needs.setdefault(larger, Need(larger, 0, 0.0, needs[case].ops, padding=True))
+    for case in asked:
+        entries = (mapping["operator_mappings"][op] for op in needs[case].ops)
+        others = [other for entry in entries for other in under_sequence_parallelism(case, entry)]
+        if case.kernel_type in catalogue:
+            others += padded_cases(case, catalogue[case.kernel_type])
+        for other in others:
+            needs.setdefault(other, Need(other, 0, 0.0, needs[case].ops))
     unsupported = (Unsupported(op, reason, share) for (op, reason), share in refused.items())
     return Demand(list(needs.values()), sorted(unsupported, key=lambda item: -item.share), free)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opledger.core.case import Case
 from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
 from opledger.core.tensors import DTYPES, FLOATS, TensorSpec, dtype_name
 from opledger.core.topology import tier_of
@@ -28,7 +29,7 @@ def searches_of(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
         return list(DECOMPOSERS[call.name](call, entry)) if call.name in DECOMPOSERS else _composite(call, entry, grid)
     if not entry.get("kernel_type"):
         raise Unanswerable("its entry in the mapping names no kernel")
-    kernels = tuple(kernels_of(entry))
+    kernels = tuple(kernels_of(dict(entry)))
     if entry.get("category") == "communication":
         x = call.arg(0, TensorSpec)
         parts = len(call.arg(-1, tuple)) if call.name == "reduce_scatter" else 1
@@ -45,6 +46,19 @@ def searches_of(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
     kernels = tuple(dict.fromkeys([*by_axes.get(axes, by_axes.get(str(axes), ())), *kernels]))
     outputs = call.outputs if inputs == call.inputs else ()
     return [Query(kernels, inputs, outputs, entry.get("tc_input_count"), attrs=_scalars(call))]
+
+
+def under_sequence_parallelism(case: Case, entry: Entry) -> list[Case]:
+    """The collective that the simulator looks up in place of `case` with that setting, which a trace does not show."""
+    variant = entry.get("runtime_comm_variants", {}).get("sequence_parallel", {})
+    source, target = variant.get("source_kernel_type"), variant.get("kernel_type")
+    if case.kernel_type != source or source not in OPS or target not in OPS:
+        return []
+    whole = Collective.from_case(case)
+    parts = whole.num_devices if variant.get("message_bytes_mode") == "per_rank_output" else 1
+    if whole.count % parts or whole.count // parts < whole.num_devices:
+        return []
+    return [replace(whole, op=OPS[target], message_bytes=whole.message_bytes // parts).case]
 
 
 def _scalars(call: Call) -> dict[str, Any]:

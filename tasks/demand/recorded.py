@@ -48,7 +48,10 @@ def recorded_search(asked: Query, entry: Mapping[str, Any]) -> Query | Collectiv
     kernels = tuple(kernels_of(dict(entry))) if whole and asked.mode != "mtp_projection" else asked.kernels
     if kernel in kernels:
         kernels = tuple(dict.fromkeys([kernel, *kernels]))
-    return replace(asked, kernels=kernels, mode="elementwise" if asked.mode == "elementwise" else "inputs", attrs={})
+    # Each expert's tokens, then each expert's weight.
+    listed = kernel.startswith("GroupedMatmul") and all(len(spec.shape) == 2 for spec in asked.inputs)
+    mode = "elementwise" if asked.mode == "elementwise" else "inputs"
+    return replace(asked, kernels=kernels, mode=mode, attrs={"experts": len(asked.inputs) // 2} if listed else {})
 
 
 def _size(asked: Query, name: str, default: int | None = None) -> int:

@@ -187,6 +187,6 @@ class Planner:
 
 
 def asked(demand):
-    """The cases that the simulator will look up, without those that guard against its padding."""
+    """The cases that the simulator looked up, without the padded sizes and variants that come with them."""
     assert demand.unsupported == []
-    return {need.case for need in demand.needs if not need.padding}
+    return {need.case for need in demand.needs if need.calls}

@@ -9,6 +9,7 @@ from simulated import (
     attention,
     dense_model,
     event,
+    experts,
     fused_experts,
     int8,
     latent_attention,
@@ -73,6 +74,10 @@ def fused_product(op):
     ]
 
 
+def grouped_product(op):
+    return [line(op, "GroupedMatmul", "compute", [[3, 64], [0, 64], [5, 64], *[[64, 96]] * 3], outputs=[[8, 48]])]
+
+
 def prefill_attention(op):
     shapes = [[40, 256], [1, 128, 2, 64], [1, 128, 2, 64], [], [2, 1], [3], [2], [2]]
     requests = {"actual_seq_lengths_values": [20, 40], "actual_seq_lengths_kv_values": [20, 20], "batch_size": 2}
@@ -110,6 +115,7 @@ def fused_prologue(op):
         (event("aten.add.Tensor", [t(1, 4, 192), t(4, 192)], t(1, 4, 192)), addition),
         (event("all_reduce", [t(4, 8), 0, [0, 1]]), reduction),
         (quant_linear(3, 256, 192, 0, [0, 1]), fused_product),
+        (experts()[3], grouped_product),
         (attention(2, 20, 0), prefill_attention),
         (latent_attention(3, 1, 200), latent_decode),
         (latent_prologue("mlapo_quant", int8), fused_prologue),

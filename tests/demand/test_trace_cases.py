@@ -166,13 +166,21 @@ def test_duplicates_merge_and_the_largest_share_comes_first_with_each_trace_weig
 @pytest.mark.parametrize(("rows", "larger"), [(2, [16, 32, 64]), (48, [64]), (64, []), (65, [72, 80, 96, 128])])
 def test_the_sizes_that_a_row_would_answer_by_padding_are_planned_after_it(planner, rows, larger):
     first, *others = planner.demand([mm(rows, 8, 24)]).needs
-    assert not first.padding
+    assert first.calls == 1
     assert [(need.case.outputs[0].shape, need.share) for need in others] == [((size, 24), 0) for size in larger]
+
+
+@pytest.mark.parametrize(
+    ("stack", "added"), [(A3, []), (A3_CALIBRATED, [Collective("reduce_scatter", "bf16", 12288, 2, 2)])]
+)
+def test_the_collective_that_sequence_parallelism_would_ask_for_is_planned_too(planner, stack, added):
+    needs = planner.demand([quant_linear(64, 256, 192, 0, [0, 1])], stack=stack).needs
+    assert [need.case for need in needs if not need.calls] == [collective.case for collective in added]
 
 
 def test_padding_grows_the_tokens_and_leaves_weights_batches_and_attention_alone(planner):
     needs = planner.demand([*unfused_norm(48), attention(48, 1, 9)]).needs
-    assert set(spelled(need.case for need in needs if need.padding)) == {
+    assert set(spelled(need.case for need in needs if not need.calls)) == {
         "Pow fp32[64,192]",
         "ReduceMean fp32[1,64,192]",
         "Rsqrt fp32[64,1]",
