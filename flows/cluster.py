@@ -6,7 +6,8 @@ from uuid import UUID
 
 from prefect import flow, runtime
 from prefect.client.orchestration import get_client
-from prefect.states import Completed, Failed, State
+from prefect.client.schemas.objects import State
+from prefect.states import Completed, Failed
 
 from opledger.core.errors import OpledgerError
 from opledger.flows.collect import collect_stack
@@ -76,6 +77,6 @@ def _verdict(summary: Summary) -> State[Any]:
         return Failed(name=UNREACHABLE, message="; ".join(lost))
     if errors:
         more = f" (and {len(errors) - 1} more errors)" if errors[1:] else ""
-        return Failed(name="ChecksFailed", message=f"{errors[0].place}: {errors[0].message}{more}")
+        return Failed(name="ChecksFailed", message=f"{errors[0].place}: {errors[0].message}{more}".removeprefix(": "))
     cases = ", ".join(f"{count} {status}" for status, count in summary.cases.items())
     return Completed(message=f"Run {summary.run_id} recorded {cases}.")

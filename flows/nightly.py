@@ -7,8 +7,9 @@ from typing import Any
 from prefect import flow, runtime
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import State
 from prefect.events import emit_event
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from opledger.core.errors import OpledgerError
 from opledger.flows.fan_out import collect_all
@@ -81,7 +82,7 @@ def _publish(setup: Setup, night: Night) -> None:
     night.snapshot, night.notes = publication.snapshot, publication.findings
     night.rows = {str(stack): rows for stack, rows in publication.rows.items()}
     if errors := [each for each in publication.findings if each.severity == "error"]:
-        night.faults.append(f"Publishing failed: {errors[0].place}: {errors[0].message}")
+        night.faults.append(": ".join(filter(None, ("Publishing failed", errors[0].place, errors[0].message))))
     if publication.snapshot or night.previous:
         night.report = str(_write_report(setup, store, night.own_findings))
 

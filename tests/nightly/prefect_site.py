@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -42,24 +43,26 @@ def service_environment():
 @contextmanager
 def postgresql():
     """Yields the URL of an empty database, on a Unix socket alone."""
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    if programs is None:
+    initdb = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    if initdb is None:
         pytest.skip("PostgreSQL is not installed under /usr/lib/postgresql")
     user = "postgres" if os.geteuid() == 0 else None
     with tempfile.TemporaryDirectory(prefix="opledger-postgresql-") as directory:
         if user:
             shutil.chown(directory, user)
 
-        def call(program, *arguments):
-            command = [programs.with_name(program), "-D", f"{directory}/data", *arguments]
-            subprocess.run(command, user=user, cwd=directory, check=True, stdout=subprocess.DEVNULL)
-
-        call("initdb", "--username=opledger", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
-        call("pg_ctl", "start", "-t", "300", "-l", "log", "-o", f"-k {directory} -c listen_addresses= -c fsync=off")
-        try:
-            yield f"postgresql+asyncpg://opledger@/postgres?host={directory}"
-        finally:
-            call("pg_ctl", "stop", "--mode=immediate")
+        quiet = {"user": user, "cwd": directory, "stdout": subprocess.DEVNULL}
+        options = ["--username=opledger", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
+        subprocess.run([initdb, "data", *options], check=True, **quiet)
+        options = ["-k", directory, "-c", "listen_addresses=", "-c", "fsync=off"]
+        # Not through pg_ctl, whose server would outlive an interrupted test run.
+        with subprocess.Popen([initdb.with_name("postgres"), "-D", "data", *options], **quiet) as server:
+            try:
+                ready = [initdb.with_name("pg_isready"), "--host", directory, "--username=opledger", "-d", "postgres"]
+                eventually(lambda: subprocess.run(ready, **quiet).returncode == 0, "PostgreSQL")
+                yield f"postgresql+asyncpg://opledger@/postgres?host={directory}"
+            finally:
+                server.send_signal(signal.SIGQUIT)
 
 
 class Api:

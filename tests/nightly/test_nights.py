@@ -33,14 +33,14 @@ class Team(Site):
         elsewhere = {"OPLEDGER_CONFIG": str(self.directory / "beta/copy.yaml")} if name == "opledger-beta" else {}
         return super().machine(name) | elsewhere
 
-    def configure(self, operators, cron=None, alpha=(), beta=()):
+    def configure(self, operators, cron=None, alpha=(), beta=(), **others):
         self.cues = self.directory / f"cues-{len(list(self.directory.glob('cues-*')))}"
         clusters = {"alpha": {"stacks": [{"stack": ALPHA}], **dict(alpha)}, "beta": {"stack": BETA, **dict(beta)}}
         for name, cluster in clusters.items():
             (self.cues / name).mkdir(parents=True)
             cluster.update(env={"CUES": str(self.cues / name), "TOKEN": SECRET})
         config = {
-            "clusters": clusters,
+            "clusters": clusters | others,
             "suites": "suite.yaml",
             "measure": PATIENT | {"case_timeout": "1h", "cache": "hot"},
             "nightly": {"cron": cron, "timezone": "Asia/Shanghai", "store": self.store},
@@ -67,8 +67,8 @@ class Team(Site):
 
     def published(self, stack):
         """The stack's files, as the machine that publishes has them."""
-        (directory,) = (self.directory / "opledger/state/opledger").glob(f"*/database/{stack}")
-        return {path.name: path.read_text() for path in directory.iterdir()}
+        directories = (self.directory / "opledger/state/opledger").glob("*/database")
+        return {path.name: path.read_text() for each in directories for path in (each / stack).glob("*")}
 
     def held_at_gate(self, cluster):
         """The processes of the cluster's run, once two cases are in its journal and the third waits."""
@@ -263,15 +263,21 @@ def test_runs_resume_after_a_killed_worker_and_after_a_dead_machine(team):
     assert rows.run_id.nunique() == 2
 
 
-def test_a_cluster_without_a_worker_is_named_and_keeps_its_database_while_another_is_retried(team):
-    if not team.objects("measurements/", ".parquet") or BETA not in set(team.rows(*range(100))["stack"]):
+def test_clusters_that_are_away_are_named_and_keep_their_database_while_another_is_retried(team):
+    if not team.published(BETA):
         team.configure([add(60)])
         team.ending(team.trigger(cluster="beta"))
     before = team.published(BETA)
     team.kill("opledger-beta")
+    collect = team.deployment("opledger-collect/beta")
+    slow = team.post("/deployments/", name="slow", flow_id=collect["flow_id"], work_pool_name="opledger-beta")
     down_once = ["sh", "-c", 'test -e "$0" && exec "$@"; touch "$0"; exit 255', str(team.directory / "was-down")]
     team.configure(
-        [add(61)], alpha={"prefix": down_once, "python": sys.executable}, beta={"collect": {"worker_wait": "4s"}}
+        [add(61)],
+        alpha={"prefix": down_once, "python": sys.executable},
+        beta={"stacks": [{"stack": BETA}, {"stack": "CPU_BETA/other/torch2"}], "collect": {"worker_wait": "4s"}},
+        slow={"collect": {"timeout": "1s"}},
+        undeployed={},
     )
 
     night = team.trigger()
@@ -279,10 +285,13 @@ def test_a_cluster_without_a_worker_is_named_and_keeps_its_database_while_anothe
     ending = team.ending(night)
     assert ending["type"] == "FAILED"
     assert ending["message"].startswith(f"beta ({BETA}) failed: no worker of the pool opledger-beta")
+    assert "slow failed: not finished within 1 s. undeployed failed: it has no deployment" in ending["message"]
     assert [run["state_name"] for run in team.children(night, "alpha")] == ["Unreachable", "Completed"]
-    assert [run["state_type"] for run in team.children(night, "beta")] == ["CANCELLED"]
+    assert [run["state_type"] for name in ("beta", "slow") for run in team.children(night, name)] == ["CANCELLED"] * 2
     assert '"61;61"' in team.published(ALPHA)["Add.csv"]
-    assert team.published(BETA) == before
+    assert team.published(BETA) == before != {}
     event = team.event(night)
-    assert (event["event"], event["payload"]["failed_clusters"]) == ("opledger.night.failed", ["beta"])
+    assert event["event"] == "opledger.night.failed"
+    assert event["payload"]["failed_clusters"] == ["beta", "slow", "undeployed"]
     assert "no worker" in team.artifacts(night)["opledger-findings"]
+    team.http.delete(f"/deployments/{slow['id']}")
