@@ -147,6 +147,8 @@ def _prepare(trace: Trace, database: Database, catalogue: Catalogue, reach: Reac
                 reasons[position] = (
                     f"the database lacks an exact {case.kernel_type} row; `opledger run --trace` adds it"
                 )
+            elif case.kernel_type in catalogue and catalogue[case.kernel_type].needs_profiler:
+                reasons[position] = f"{case.kernel_type} runs outside torch's stream, so a replay cannot time it"
             elif groups[case] is None:
                 reasons[position] = "the cluster has too few devices for its group"
             elif groups[case] not in ((), ranks):

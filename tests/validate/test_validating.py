@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from made_up import case, record, timed
 
+from opledger.collectors.operators import Operator
 from opledger.core.collective import Collective
 from opledger.core.errors import InputError, OpledgerError
 from opledger.storage.database_reader import Database
@@ -114,6 +115,12 @@ def test_what_cannot_be_compared_is_refused_before_any_worker_starts(site, datab
     elsewhere = replace(site.reach, stack=replace(site.reach.stack, device="CPU_other"))
     with pytest.raises(InputError, match="this is CPU_other"):
         replay(replace(site, reach=elsewhere), database, tmp_path, "mm")
+
+
+def test_a_kernel_outside_torchs_stream_is_not_replayed(site, database, tmp_path, monkeypatch):
+    monkeypatch.setattr(Operator, "needs_profiler", True)
+    with pytest.raises(InputError, match="outside torch's stream"):
+        replay(site, database, tmp_path, "mm")
 
 
 @pytest.mark.parametrize(("arguments", "cause"), [([], "--trace"), (["--duration", "soon"], "length of time")])
