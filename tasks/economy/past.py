@@ -43,7 +43,7 @@ _FOLD_ROWS, _INDEXED_ROWS = 500_000, 10_000
 _INCIDENTAL = re.compile(r"VISIBLE|PORT|RANK|LOG|DEBUG|PATH|DIR|HOME")
 _ENOUGH_STEPS = 20
 # However erratic a case has been, twice the time is still noticed.
-_MOST_NOISE = 0.15
+MOST_NOISE = 0.15
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _with_usual(past: Past, usual: float | None) -> Past:
     """A handful of values say little about their scatter, so it counts only where it is clearly above the usual."""
     own = past.noise is not None and (usual is None or past.noise > 1.7 * usual)
     noise = past.noise if own else usual
-    return replace(past, noise=noise and min(noise, _MOST_NOISE))
+    return replace(past, noise=noise and min(noise, MOST_NOISE))
 
 
 def _recent(store: Store, stack: Stack) -> pa.Table:

@@ -25,12 +25,12 @@ from opledger.tasks.economy.places import (
     slow_ranks,
 )
 from opledger.tasks.economy.settings import History
-from opledger.tasks.economy.verdict import Verdict, Yardstick
+from opledger.tasks.economy.verdict import Verdict, Yardstick, scatter
 from opledger.tasks.plan import Planned
 
 _MOST_ATTEMPTS = 5
 # The least noise to assume from run to run while history cannot tell. A wall clock also times the host's other work.
-_DEVICE_NOISE, _WALL_CLOCK_NOISE = 0.03, 0.05
+_DEVICE_NOISE, _WALL_CLOCK_NOISE = 0.03, 0.07
 # Steps and dips are common on real curves. A point this far outside both of its neighbours is not.
 _SPIKE = 1.5
 
@@ -73,6 +73,13 @@ class Review:
         self._slow = known.slow_cards + (known.slow_groups if cases and cases[0].ranks else [])
         self._groups = cache(lambda ranks: groups_like(ranks, known.grid, known.ranks.values(), self._slow))
         self._timed = {case_id: list(self._timed_attempts(planned)) for case_id, planned in self._cases.items()}
+        self._scatter = scatter(
+            [
+                (timed[0].time_us, known.pasts[each])
+                for each, timed in self._timed.items()
+                if timed and each in known.pasts
+            ]
+        )
         self._evidence = {case_id: self._weigh(case_id) for case_id, timed in self._timed.items() if timed}
         checked = list(self._evidence.values()) if known.settings.check else []
         self._found = slow_places(checked) or slow_ranks(checked)
@@ -157,6 +164,8 @@ class Review:
             past = None
         assumed = _WALL_CLOCK_NOISE if firmest.attempt.timing == "wall_clock" else _DEVICE_NOISE
         noise = past.noise if past and past.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
+        # How busy a host is differs from run to run, so its history may understate today's noise.
+        noise = max(noise, self._scatter) if firmest.attempt.timing == "wall_clock" else noise
         yardstick = Yardstick(max(noise, (firmest.seen.uncertainty or 0) / 2), self._known.settings.min_change)
         return Evidence(case_id, [each for each in timed if avoids(each.place, self._slow)], past, yardstick)
 

@@ -1,17 +1,19 @@
 """Whether a case's times in this run differ from its history."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from opledger.tasks.economy.past import Past
+from opledger.tasks.economy.past import MOST_NOISE, Past
 
 # In standard errors. Doubt costs only a second measurement, so it is raised far more readily than an alarm.
 _DOUBT, _ALARM = 2.2, 3.6
 # How far apart one run's own times may lie, in standard deviations.
 _AGREEMENT = 6
 _MOST_TIMES = 3
+_SCATTER_CASES = range(10, 101)
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,16 @@ class Yardstick:
 
     def _bound(self, errors: float, count: int, runs: int) -> float:
         return max(math.log1p(self.min_change), errors * self.noise * math.sqrt(1 / count + 1 / runs))
+
+
+def scatter(times_us: Sequence[tuple[float, Past]]) -> float:
+    """The noise that many cases show against their levels in one run, or 0 for a few.
+
+    It is Rousseeuw and Croux's Qn, from the small differences between cases, so cases that really moved add little.
+    """
+    if len(times_us) < _SCATTER_CASES[0]:
+        return 0
+    sample = times_us[:: math.ceil(len(times_us) / _SCATTER_CASES[-1])]
+    shifts = [math.log(time_us / past.level_us) / math.sqrt(1 + 1 / past.runs) for time_us, past in sample]
+    apart = sorted(abs(one - other) for one, other in itertools.combinations(shifts, 2))
+    return min(2.22 * apart[len(apart) // 4], MOST_NOISE)

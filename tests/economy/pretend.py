@@ -32,7 +32,7 @@ class Cluster:
 
     def __init__(self, directory, operators=(), collectives=(), grid=(1,), **history):
         self.directory, self.grid, self.driver, self.tried = directory, grid, "1.0", []
-        self.store = directory / "store"
+        self.store, self.timing = directory / "store", "event"
         self.configure(operators, collectives, **history)
 
     def configure(self, operators=(), collectives=(), plugins=(), **history):
@@ -70,7 +70,7 @@ class Cluster:
         if isinstance(times, str):
             return Attempt(case.id, times, "as the test said", place=place)
         samples = [[each] * 10 for each in (times if isinstance(times, list) else [times] * len(ranks))]
-        return Attempt(case.id, "ok", "", False, samples, "event", "hot", place, device_seconds=1.0)
+        return Attempt(case.id, "ok", "", False, samples, self.timing, "hot", place, device_seconds=1.0)
 
     @property
     def sizes(self):

@@ -74,6 +74,15 @@ def test_a_noisy_history_widens_what_counts_as_steady(tmp_path):
     assert (changes("quiet", 0.005), changes("noisy", 0.1)) == (12, 0)
 
 
+def test_a_host_that_is_busy_today_hides_no_large_change_and_invents_no_small_ones(tmp_path):
+    cluster = Cluster(tmp_path, [sweep(sizes=range(1, 41))])
+    cluster.timing = "wall_clock"
+    for _ in range(3):
+        cluster.run()
+    summary = cluster.run(lambda case, *_: 300 if size(case) == 2 else 80 + size(case))
+    assert summary.cases == {"ok": 40} and [finding.seen for finding in summary.findings] == ["300 us"]
+
+
 def test_a_spike_between_neighbours_is_replaced_when_it_does_not_repeat(tmp_path):
     cluster = Cluster(tmp_path, [sweep()])
     summary = cluster.run(at(2, 400, 105), published=True)
