@@ -67,6 +67,7 @@ class Services(ExitStack):
 
     def work(self, pools: Sequence[str]) -> None:
         """Runs a worker for each pool until this process is interrupted, or one of the processes ends."""
+        _close_leftover_runs()
         for pool in pools:
             self._start(f"worker-{pool}", "worker", "start", "--type", "process", "--pool", pool)
         while True:
@@ -86,6 +87,19 @@ class Services(ExitStack):
         for name, process in self._processes.items():
             if process.poll() is not None:
                 raise OpledgerError(f"Prefect's {name} has stopped; see {self.home / name}.log")
+
+
+def _close_leftover_runs() -> None:
+    """A worker that stops kills its runs without telling the server. They would stay Running, and hold their slots."""
+    from prefect.client.orchestration import get_client
+    from prefect.client.schemas.filters import FlowRunFilter
+    from prefect.states import Crashed
+
+    started = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=started):
+            if run.deployment_id:
+                client.set_flow_run_state(run.id, Crashed(message="`opledger serve` was stopped."), force=True)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
