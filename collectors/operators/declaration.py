@@ -48,6 +48,8 @@ class Operator:
     needs_profiler: ClassVar[bool] = False
     # Whether to check every launch, for faults that come and go. Only for profiled calls with outputs on the host.
     checks_every_launch: ClassVar[bool] = False
+    # Whether an exception can leave its library unfit for other cases, which then get a new worker.
+    restarts_after_error: ClassVar[bool] = False
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         """Validates the inputs with `require` and returns the outputs. `case.outputs` holds any that were asked for."""

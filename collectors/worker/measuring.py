@@ -41,6 +41,10 @@ class Measurer:
                 outcome = self._outcome(serial, Case.from_json(record))
                 self._report("result", **outcome, device_seconds=(perf_counter() - start) * self._group.size)
                 self._device.release()
+                operator = self._catalogue.get(record["kernel_type"])
+                if operator and operator.restarts_after_error and outcome["status"] in ("error", "out_of_memory"):
+                    # Between cases and without `done`: the supervisor blames none, and starts a worker for the rest.
+                    return
             self._group.barrier()
             self._journal.report("done")
 

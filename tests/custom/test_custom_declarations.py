@@ -216,7 +216,6 @@ def test_a_reader_that_came_too_late_is_named():
     [
         ("Pass_36,loop,i=2,PASS,1", "", "changed 1 elements in loop at i=2"),
         ("Pass_36,loop,i=2,PASS,0", "no such opcode\n", "failed on the compiled program: no such opcode"),
-        ("tensor_graph,loop,i=2,PASS,0", "", "did not check the compiled program"),
     ],
 )
 def test_pyptos_own_pass_is_not_taken_at_its_word(tmp_path, rows, log, words):

@@ -128,8 +128,8 @@ def test_only_the_dependent_variant_has_tasks_that_wait(suites):
 @pytest.fixture(scope="module")
 def faults(vendor_run):
     operators = [entry(kernel, "fp16[512]") for kernel in ("IllegalMask", "DoesNotCompile")]
-    operators += [entry(kernel, "fp32[5,8]") for kernel in ("VendorSegfault", "RaisesInALoop", "OneWrongElement")]
-    operators += [entry("AllZeros", "fp32[5,8]")]
+    operators += [entry(kernel, "fp32[5,8]") for kernel in ("VendorSegfault", "NoTileShape", "OneWrongElement")]
+    operators += [entry(kernel, "fp32[5,8]") for kernel in ("NoLoop", "AllZeros")]
     return vendor_run({"plugins": str(DOUBLES / "faulty_kernels.py"), "operators": operators}, EXAMPLE)
 
 
@@ -140,7 +140,8 @@ def faults(vendor_run):
         ("AllZeros", "wrong", "in WAW block: 0 where 85 was expected; it is all zeros"),
         ("IllegalMask", "error", "mask 512 is not within 1 to 128"),
         ("DoesNotCompile", "error", "pyasc cannot compile `asc.abs(out, x, mask=mask"),
-        ("RaisesInALoop", "error", "KeyError: 'rows' (faulty_kernels.py, line"),
+        ("NoTileShape", "error", "tile shape not set, func Operation, file operation.cpp, line 184 (faulty_kernels.py"),
+        ("NoLoop", "error", "did not check the compiled program"),
         ("VendorSegfault", "crashed", "SIGSEGV"),
     ],
 )

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import dropwhile
@@ -76,7 +76,7 @@ class PyascKernel(Operator):
                 self.launch(case, tensors)()
         except _errors.CodegenError as error:
             # The source begins with the decorators, and the line is counted from the `def`.
-            lines = list(dropwhile(lambda line: not line.lstrip().startswith("def "), error.src))
+            lines = list(dropwhile(lambda text: not text.lstrip().startswith("def "), error.src))
             line = lines[getattr(error.node, "lineno", 1) - 1].strip()
             raise InvalidCase(f"pyasc cannot compile `{line}`: {error.error_message}") from error
         require(sources, "its call launches no pyasc kernel; write it like kernel[cores](x, out)")
@@ -88,7 +88,7 @@ def _tracing() -> Iterator[list[str]]:
     """pyasc has no switch for stopping after its own passes, so its last two stages are taken out for a while."""
     sources: list[str] = []
     function, run = _jit.JITFunction, _jit.JITFunction._run
-    replacements = [
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         # Neither answered from the cache of binaries nor put into it.
         (function, "_run", lambda self, *args, **options: run(self, *args, **options | {"always_compile": True})),
         (function.compiler, "run_compilation", lambda _, source, __: sources.append(source)),

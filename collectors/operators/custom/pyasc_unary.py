@@ -29,6 +29,17 @@ _kernels = lazy_import("opledger.collectors.operators.custom.pyasc_tiles")
 # The vector cores of the largest chips.
 _MAX_CORES = 48
 
+_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": lambda x: x.abs(),
+    "Exp": lambda x: x.exp(),
+    "Ln": lambda x: x.log(),
+    "Not": lambda x: -x - 1,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: x * (x > 0),
+    "Rsqrt": lambda x: x**-0.5,
+    "Sqrt": lambda x: x**0.5,
+}
+
 
 class _Tiled(PyascKernel):
     forms: ClassVar[tuple[str, ...]]
@@ -79,7 +90,6 @@ def _lanes(case: Case) -> int:
 
 class _Elementwise(_Tiled):
     instruction: ClassVar[str]
-    formula: ClassVar[Callable[[Tensor], Tensor]]
     forms = ("count", "mask", "bits")
     defaults: ClassVar[Mapping[str, Any]] = {"mask": None}
     # Exact, unless the instruction approximates. None is a few roundings of the dtype.
@@ -123,7 +133,7 @@ class _Elementwise(_Tiled):
         return None
 
     def _values(self, case: Case, x: Tensor) -> Tensor:
-        return type(self).formula(x)
+        return _FORMULAS[self.instruction](x)
 
     def _laid_out(self, case: Case, values: Tensor) -> Tensor:
         return values.reshape(case.outputs[0].shape)
@@ -145,17 +155,14 @@ class _OfPositive(_Elementwise):
 
 class Abs(_Elementwise):
     kernel_type, instruction = "PyascAbs", "Abs"
-    formula = abs
 
 
 class Relu(_Elementwise):
     kernel_type, instruction = "PyascRelu", "Relu"
-    formula = staticmethod(lambda x: x * (x > 0))
 
 
 class BitwiseNot(_Elementwise):
     kernel_type, instruction = "PyascBitwiseNot", "Not"
-    formula = staticmethod(lambda x: -x - 1)
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.integers(case.inputs[0], -(2**15), 2**15)]
@@ -163,28 +170,23 @@ class BitwiseNot(_Elementwise):
 
 class Exp(_Elementwise):
     kernel_type, instruction, rtol = "PyascExp", "Exp", None
-    formula = staticmethod(lambda x: x.exp())
 
 
 class Ln(_OfPositive):
     kernel_type, instruction = "PyascLn", "Ln"
-    formula = staticmethod(lambda x: x.log())
 
 
 class Sqrt(_OfPositive):
     kernel_type, instruction = "PyascSqrt", "Sqrt"
-    formula = staticmethod(lambda x: x**0.5)
 
 
 # The vendor says of these two only that they miss 0.1% in fp16 and 0.01% in fp32.
 class Reciprocal(_OfPositive):
     kernel_type, instruction, rtol = "PyascReciprocal", "Reciprocal", 2**-7
-    formula = staticmethod(lambda x: 1 / x)
 
 
 class Rsqrt(_OfPositive):
     kernel_type, instruction, rtol = "PyascRsqrt", "Rsqrt", 2**-7
-    formula = staticmethod(lambda x: x**-0.5)
 
 
 class Cast(_Elementwise):

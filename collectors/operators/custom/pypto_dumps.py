@@ -15,9 +15,8 @@ class Dumps:
     def __init__(self, parent: Path) -> None:
         # PyPTO keeps its reports open, with their ends still in the C library's buffers.
         ctypes.CDLL(None).fflush(None)
-        verified = list(parent.glob("*/verify_*"))
-        require(len(verified) == 1, "PyPTO's interpreter did not run; put the program's operations in a pypto.loop")
-        self._verified, self._folder = verified[0], verified[0].parent
+        (self._verified,) = parent.glob("*/verify_*")
+        self._folder = self._verified.parent
 
     def computed(self, position: int, like: Tensor) -> Tensor:
         """What the interpreter left in the program's argument at `position`."""
@@ -35,7 +34,8 @@ class Dumps:
         for line in (self._verified / "verify_exception.log").read_text(errors="replace").splitlines():
             if line.strip() and " Verify " not in line:
                 return f"PyPTO's interpreter failed on the compiled program: {line.strip()}"
-        return None if checks else "PyPTO's interpreter did not check the compiled program"
+        require(checks, "PyPTO's interpreter did not check the compiled program; put its operations in a pypto.loop")
+        return None
 
     def estimated_cycles(self) -> int:
         """From the start of the cost model's first task to the end of its last."""

@@ -27,6 +27,8 @@ class PyptoProgram(Operator):
     needs_profiler = True
     # The order of its tasks is decided anew at each launch.
     checks_every_launch = True
+    # After a compilation that failed, PyPTO refuses the next one or hangs in it.
+    restarts_after_error = True
     # How far compiling may move an element, relative and absolute. Tiling changes the order of a sum.
     pass_tolerance: ClassVar[float] = 1e-3
 
@@ -80,8 +82,16 @@ class PyptoProgram(Operator):
 
     def _compile(self, case: Case, tensors: list[Tensor]) -> list[Any]:
         arguments = [pypto.from_torch(tensor, f"tensor{position}") for position, tensor in enumerate(tensors)]
-        with pypto.function(re.sub(r"\W", "_", self.kernel_type), *arguments):
-            self.program(case, *arguments)
+        try:
+            with pypto.function(re.sub(r"\W", "_", self.kernel_type), *arguments):
+                self.program(case, *arguments)
+        except RuntimeError as error:
+            # PyPTO goes on to compile a program that failed halfway. The first error is the one with the user's line.
+            first = error.__context__ or error
+            # A case's reason is one line, and PyPTO's first holds only a code.
+            if str(first).startswith("Errcode"):
+                first.args = (str(first).replace("!\n", ": ", 1),)
+            raise first from None
         return arguments
 
 

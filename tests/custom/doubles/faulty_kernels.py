@@ -57,9 +57,16 @@ class VendorSegfault(pypto_hazards.WriteAfterWrite):
         pypto.pypto_impl.SetVerifyData([nowhere], [], [])
 
 
-class RaisesInALoop(pypto_hazards.WriteAfterWrite):
-    kernel_type = "RaisesInALoop"
+class NoTileShape(pypto_hazards.WriteAfterWrite):
+    kernel_type = "NoTileShape"
 
     def program(self, case, x, out):
         for _ in pypto.loop(2, name="twice", idx_name="index"):
-            raise KeyError("rows")
+            out[:] = pypto.view(x, [1, 8], [0, 0]) + 1.0
+
+
+class NoLoop(pypto_hazards.WriteAfterWrite):
+    kernel_type = "NoLoop"
+
+    def program(self, case, x, out):
+        pass
