@@ -31,7 +31,7 @@ def eventually(condition, what, seconds=400):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what} after {seconds} s"
-        time.sleep(0.5)
+        time.sleep(1)
     return value
 
 
@@ -136,6 +136,7 @@ class Site(Api):
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": database,
             "PREFECT_SERVER_UI_ENABLED": "false",
             "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
+            "PREFECT_SERVER_SERVICES_SCHEDULER_MAX_RUNS": "8",
             "PREFECT_WORKER_QUERY_SECONDS": "1",
             "PREFECT_WORKER_PREFETCH_SECONDS": "0",
         }

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.services
 ALPHA, ALPHA_TOO, BETA = "CPU_ALPHA/pytorch/torch2", "CPU_ALPHA/other/torch2", "CPU_BETA/pytorch/torch2"
 CLUSTERS = ("alpha", "beta")
 POOLS = ("opledger", "opledger-alpha", "opledger-beta")
+GATE = str(Path(__file__).with_name("gate_operator.py"))
 SECRET = "hf-token-that-must-stay-home"
 
 
@@ -46,7 +47,7 @@ class Team(Site):
             "nightly": {"cron": cron, "timezone": "Asia/Shanghai", "store": self.store},
             "collect": {"retry_delay": "0.1s"},
         }
-        suite = {"plugins": str(Path(__file__).with_name("gate_operator.py")), "operators": operators}
+        suite = {"plugins": GATE, "operators": operators}
         for path in (self.config, self.directory / "beta/copy.yaml"):
             path.parent.mkdir(exist_ok=True)
             path.write_text(yaml.safe_dump(config))
@@ -98,6 +99,12 @@ def assert_each_measured_once(rows, cases, early, moment):
 
 def assert_no_orphans(processes):
     eventually(lambda: not living(processes), "the end of every process of the run")
+
+
+def assert_no_secret_shown(team):
+    kinds = ("deployments", "work_pools", "flow_runs", "task_runs", "logs", "artifacts")
+    shown = str([[team.post(f"/{kind}/filter") for kind in kinds], team.objects("runs/")])
+    assert not [secret for secret in (SECRET, SECRET_KEY, PASSWORD) if secret in shown]
 
 
 @pytest.fixture(scope="module")
@@ -178,25 +185,7 @@ def test_a_schedule_fires_by_itself_collects_both_clusters_and_never_overlaps(te
     assert event["payload"]["snapshot"] in artifacts["opledger-database"]
     assert all(run_id in artifacts["opledger-summary"] for run_id in team.rows(11).run_id)
     assert "CPU_BETA" in Path(event["payload"]["report"]).read_text()
-
-
-def test_a_manual_trigger_does_one_cluster_and_shows_no_secret(team):
-    team.configure([add(1)])
-    suite = {"operators": [add(21), add(22) | {"kernel": "Mul"}]}
-    (team.directory / "beta/extra.yaml").write_text(yaml.safe_dump(suite))
-    parameters = ["-p", "cluster=beta", "-p", "suite=extra.yaml", "-p", 'operators=["Mul"]']
-    team.call(*PREFECT, "deployment", "run", "opledger-nightly/manual", "--flow-run-name", "by-hand", *parameters)
-    (night,) = team.post("/flow_runs/filter", flow_runs={"name": {"any_": ["by-hand"]}})
-
-    ending = team.ending(night)
-
-    assert ending["type"] == "COMPLETED", ending["message"]
-    assert team.rows(21, 22)[["stack", "kernel_type"]].to_numpy().tolist() == [[BETA, "Mul"]]
-    assert '"22;22"' in team.published(BETA)["Mul.csv"]
-    assert not team.children(night, "alpha")
-    kinds = ("deployments", "work_pools", "flow_runs", "task_runs", "logs", "artifacts")
-    shown = str([[team.post(f"/{kind}/filter") for kind in kinds], team.objects("runs/")])
-    assert not [secret for secret in (SECRET, SECRET_KEY, PASSWORD) if secret in shown]
+    assert_no_secret_shown(team)
 
 
 def test_a_parameter_of_the_wrong_type_is_refused(started):
@@ -206,10 +195,14 @@ def test_a_parameter_of_the_wrong_type_is_refused(started):
     assert "operators" in answer.text
 
 
-def test_a_server_restart_in_mid_run_costs_nothing(team):
+def test_a_manual_trigger_does_one_cluster_and_a_server_restart_in_mid_run_costs_it_nothing(team):
     sizes = range(31, 35)
-    team.configure(gates(sizes))
-    night = team.trigger(cluster="beta")
+    team.configure([add(1)])
+    suite = {"plugins": GATE, "operators": [add(30), *gates(sizes)]}
+    (team.directory / "beta/extra.yaml").write_text(yaml.safe_dump(suite))
+    parameters = ["-p", "cluster=beta", "-p", "suite=extra.yaml", "-p", 'operators=["Gate"]']
+    team.call(*PREFECT, "deployment", "run", "opledger-nightly/manual", "--flow-run-name", "by-hand", *parameters)
+    (night,) = team.post("/flow_runs/filter", flow_runs={"name": {"any_": ["by-hand"]}})
     processes = team.held_at_gate("beta")
 
     team.kill("server")
@@ -219,7 +212,8 @@ def test_a_server_restart_in_mid_run_costs_nothing(team):
 
     ending = team.ending(night)
     assert ending["type"] == "COMPLETED", ending["message"]
-    assert_each_measured_once(team.rows(*sizes), cases=4, early=2, moment=moment)
+    assert not team.children(night, "alpha")
+    assert_each_measured_once(team.rows(30, *sizes), cases=4, early=2, moment=moment)
     assert all(f'"{size}"' in team.published(BETA)["Gate.csv"] for size in sizes)
     assert_no_orphans(processes)
     assert {limit["active_slots"] for limit in team.post("/v2/concurrency_limits/filter")} == {0}
