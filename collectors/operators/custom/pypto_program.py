@@ -37,11 +37,13 @@ class PyptoProgram(Operator):
         raise InvalidCase(f"{self.kernel_type} declares no `program`")
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
-        inputs, outputs = [tensor.cpu() for tensor in tensors], _zeros(case)
+        # PyPTO holds only their addresses, so the call must hold the tensors.
+        held = [*(tensor.cpu() for tensor in tensors), *_zeros(case)]
         _start("NPU", Path.cwd())
-        arguments = pypto.runtime._pto_to_tensor_data(self._compile(case, [*inputs, *outputs]))
+        arguments = pypto.runtime._pto_to_tensor_data(self._compile(case, held))
 
         def call() -> list[Tensor]:
+            outputs = held[len(tensors) :]
             # Else an earlier launch's results would hide a read that came too soon.
             for output in outputs:
                 output.zero_()
