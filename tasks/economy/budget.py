@@ -8,7 +8,7 @@ from typing import get_args
 from opledger.storage.store import Store
 from opledger.tasks.plan import Need, Planned
 
-_LEAST_ENDING_SECONDS, _MOST_ENDING_SECONDS, _MOST_EXPORT_SECONDS = 3.0, 60.0, 300.0
+_LEAST_ENDING_SECONDS, _MOST_ENDING_SECONDS, _MOST_EXPORT_SECONDS = 4.0, 60.0, 300.0
 _SECONDS_PER_CASE, _DATABASE_BYTES_PER_SECOND = 0.001, 2e6
 _UNKNOWN_CASE_SECONDS = 0.1
 # Below this, starting workers for two waves would cost more than a wrong estimate does.
@@ -18,7 +18,7 @@ _SHORTEST_WAVE_SECONDS = 5.0
 def ending_seconds(store: Store, cases: int, starting_seconds: float) -> float:
     """The time to keep for recording, publishing and leaving. A machine that was slow to start is slow to end."""
     published = sum(path.stat().st_size for path in store.database.glob("**/*.csv"))
-    fixed = min(max(_LEAST_ENDING_SECONDS, starting_seconds / 3), _MOST_ENDING_SECONDS)
+    fixed = min(max(_LEAST_ENDING_SECONDS, starting_seconds / 2), _MOST_ENDING_SECONDS)
     return fixed + _SECONDS_PER_CASE * cases + published / _DATABASE_BYTES_PER_SECOND
 
 
