@@ -1,3 +1,3 @@
-from opledger.cli.main import main
+from opledger.cli.main import script
 
-main()
+script()

@@ -1,4 +1,4 @@
-"""What a run of 1,000 small cases spends outside its worker, and what a second worker buys.
+"""What a run of 1,000 small cases spends outside its worker, and what a second worker buys on 3,000.
 
 Each is a whole `opledger run` flow into an empty store, timed from reading the suite to the published database. A
 flow of one case comes first, so that Prefect's start-up is left aside. Time in the worker is the supervisor's own
@@ -16,7 +16,7 @@ import yaml
 from opledger.flows.server import prefect_api
 from opledger.tasks.request import Request
 
-CASES = 1000
+FEW, MANY = 1000, 3000
 
 
 def timed_run(directory: Path, cases: int, devices: list[int]) -> tuple[float, float]:
@@ -24,7 +24,7 @@ def timed_run(directory: Path, cases: int, devices: list[int]) -> tuple[float, f
     from opledger.flows import collect
 
     directory.mkdir()
-    sweep = {"kernel": "RmsNorm", "inputs": "fp32[T,256]; fp32[256]", "sweep": {"T": list(range(1, cases + 1))}}
+    sweep = {"kernel": "RmsNorm", "inputs": "fp32[T,64]; fp32[64]", "sweep": {"T": list(range(1, cases + 1))}}
     config = {"clusters": {"here": {"device": "cpu", "devices": devices}}, "measure": {"cache": "hot"}}
     (directory / "suite.yaml").write_text(yaml.safe_dump({"operators": [sweep]}))
     (directory / "config.yaml").write_text(yaml.safe_dump(config | {"suites": "suite.yaml"}))
@@ -33,6 +33,9 @@ def timed_run(directory: Path, cases: int, devices: list[int]) -> tuple[float, f
     seconds = time.perf_counter() - start
     if not summary.ok or sum(summary.cases.values()) != cases:
         raise SystemExit(f"the run failed: {summary.cases}")
+    for finding in summary.findings:
+        if finding.check == "slow-device":
+            print(f"{finding.place} was found slow, so its cases were measured again on the other")
     manifest = json.loads((directory / "store/runs" / summary.run_id / "manifest.json").read_bytes())
     return seconds, manifest["worker_seconds"]
 
@@ -42,10 +45,10 @@ def main() -> None:
         os.environ["PREFECT_HOME"] = f"{scratch}/prefect"
         with prefect_api():
             timed_run(Path(scratch, "first"), 1, [0])
-            one, in_worker = timed_run(Path(scratch, "one"), CASES, [0])
-            two, _ = timed_run(Path(scratch, "two"), CASES, [0, 1])
-    print(f"one worker: {one:.1f} s, of which {one - in_worker:.1f} s ({1 - in_worker / one:.1%}) outside it")
-    print(f"cases a minute: {CASES / one * 60:.0f} with one worker, {CASES / two * 60:.0f} with two ({one / two:.2f}x)")
+            whole, in_worker = timed_run(Path(scratch, "few"), FEW, [0])
+            print(f"{FEW} cases: {whole:.1f} s, of which {1 - in_worker / whole:.1%} outside the worker", flush=True)
+            one, two = (timed_run(Path(scratch, str(len(each))), MANY, each)[0] for each in ([0], [0, 1]))
+    print(f"cases a minute: {MANY / one * 60:.0f} with one worker, {MANY / two * 60:.0f} with two ({one / two:.2f}x)")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import typer
 
 from opledger.cli.options import DEFAULT_STORE, ConfigOption, JsonOption, StackOption, StoreOption
 from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
-from opledger.core.errors import InputError
+from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import passed
 from opledger.core.stack import Stack
 from opledger.storage.store import Store
@@ -30,6 +30,8 @@ def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_
     if not opened.measurements.exists():
         raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
     publication = publishing.publish(opened, keep)
+    if not publication.snapshot and passed(publication.findings):
+        raise OpledgerError(f"nothing was published: no measurement in {opened.location} has a good time")
     databases = {str(opened.database / str(stack)): rows for stack, rows in publication.rows.items()}
     ok = publication.snapshot is not None
     if as_json:

@@ -1,12 +1,17 @@
 """The `opledger` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import os
+import signal
 import sys
+import threading
 
 import typer
 
 from opledger.cli import captures, database, doctor, history, nightly, pull, run, show, validate
 from opledger.cli.output import log, print_json
 from opledger.core.errors import OpledgerError
+
+_EXIT_SECONDS = 5
 
 app = typer.Typer(
     help="Measure operators and collectives, and publish the databases that simulators read.",
@@ -26,6 +31,20 @@ def main() -> None:
         _fail(str(error), error.exit_status)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def script() -> None:
+    """`main` as a process of its own."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except SystemExit as ending:
+        # At exit Prefect waits without limit to hand its events to a server, which Ctrl-C may have ended with us.
+        sys.stdout.flush()
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [ending.code or 0])
+        deadline.daemon = True
+        deadline.start()
+        raise
 
 
 def _fail(message: str, status: int) -> None:

@@ -23,6 +23,10 @@ from opledger.cli.progress import showing_progress
 
 commands = typer.Typer()
 
+IncrementalOption = Annotated[
+    bool, typer.Option("--incremental", help="Only what is missing, stale, suspect or changed, and a canary.")
+]
+
 
 @commands.command()
 def run(
@@ -33,9 +37,7 @@ def run(
     cluster: ClusterOption = None,
     stack: AnyStackOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Measure only what is missing.")] = False,
-    incremental: Annotated[
-        bool, typer.Option("--incremental", help="Measure what is missing, stale, suspect or changed, and a canary.")
-    ] = False,
+    incremental: IncrementalOption = False,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 30m.")] = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
@@ -83,20 +85,24 @@ def plan(
     operator: OperatorsOption = None,
     cluster: ClusterOption = None,
     stack: AnyStackOption = None,
+    incremental: IncrementalOption = False,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
     """List the cases that a run would measure. With --stack, no device is needed."""
-    from opledger.tasks.begin import is_measured
+    from opledger.tasks.begin import is_measured, with_needs
     from opledger.tasks.economy.past import read_pasts
     from opledger.tasks.plan import make_plan
     from opledger.tasks.request import Request
     from opledger.tasks.survey import assumed_reach, survey
 
     request = Request(store, config, cluster, stack, suite, trace, operator)
-    reach = assumed_reach(request.target) if request.target.cluster.stack else survey(request.target).reach
+    site = None if request.target.cluster.stack else survey(request.target)
+    reach = site.reach if site else assumed_reach(request.target)
     made = make_plan(request.selectors, reach, request.store)
     pasts = read_pasts(request.store, reach.stack)
+    needed = with_needs(made, pasts, request.target, reach.stack, site.provenance if site else None)
+    made.cases = [planned for planned in needed if not incremental or planned.need != "fresh"]
     cases: list[dict[str, Any]] = [
         {
             "id": planned.case.id,
@@ -104,7 +110,8 @@ def plan(
             "attrs": planned.case.attrs,
             "ranks": planned.ranks,
             "share": planned.share,
-            "state": "measured" if is_measured(planned, pasts) else "skipped" if planned.skip else "missing",
+            "state": "measured" if is_measured(planned) else "skipped" if planned.skip else "missing",
+            "need": planned.need,
             "reason": planned.skip,
         }
         for planned in made.cases
@@ -115,7 +122,8 @@ def plan(
         print_json({"stack": str(reach.stack), "cases": cases, "unsupported": unsupported, **figures})
         return
     rows = [
-        (case["state"], each.share, str(each.case), each.skip) for case, each in zip(cases, made.cases, strict=True)
+        (each.need if incremental and not each.skip else case["state"], each.share, str(each.case), each.skip)
+        for case, each in zip(cases, made.cases, strict=True)
     ]
     rows += [("unsupported", each.share, each.op, each.reason) for each in made.unsupported]
     shares: dict[str, list[float]] = defaultdict(list)

@@ -63,7 +63,8 @@ def prefect_api() -> Iterator[None]:
             with run_logs():
                 yield
         finally:
-            _flush_records()
+            if server.server_process and server.server_process.poll() is None:
+                _flush_records()
             server.stop()
 
 

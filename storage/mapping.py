@@ -23,11 +23,12 @@ References = Mapping[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the ledger says about a stack. `launched` counts, for each kernel that was asked for, what really ran."""
+    """What the ledger says about a stack. `kernels` have good values, and `launched` counts what each really ran as."""
 
     grid: tuple[int, ...] = ()
     communication_library: str = ""
     collection_date: str | None = None
+    kernels: frozenset[str] = frozenset()
     launched: Mapping[str, Counter[str]] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
 
@@ -52,7 +53,7 @@ def mapping_for(
     rules = builtin_rules(stack)
     _follow_evidence(rules, evidence.launched)
     if user_rules:
-        apply_user_rules(rules, user_rules)
+        apply_user_rules(rules, user_rules, evidence.kernels)
     library = evidence.communication_library or stack.communication_library
     if rules.dispatch_overhead_us:
         # Stacks with one communication library share its tables, so calibrated ones need a directory of their own.

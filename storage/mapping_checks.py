@@ -9,11 +9,15 @@ from opledger.storage.rules.builtin import common_ops, views
 from opledger.storage.rules.contract import CACHE_KERNEL, CONTRACT_OPS, entry_faults
 
 
+def is_generated(mapping: Mapping[str, Any]) -> bool:
+    provenance = mapping.get("provenance")
+    return isinstance(provenance, dict) and provenance.get("generator") == "opledger"
+
+
 def contract_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:
     """A generated mapping must hold the whole contract. Another is judged on the entries that it has."""
     entries = mapping["operator_mappings"]
-    provenance = mapping.get("provenance")
-    generated = isinstance(provenance, dict) and provenance.get("generator") == "opledger"
+    generated = is_generated(mapping)
     for op in CONTRACT_OPS:
         for fault in entry_faults(op, entries[op]) if op in entries else ["is missing"] * generated:
             yield Finding("mapping-contract", "error", f"{op} {fault}", place)

@@ -95,6 +95,19 @@ def lacks_attributes(rows: pa.Table, lookup: Lookup) -> Flags:
     return flags(mapped(lambda attrs: "avg_seq_len" not in json.loads(attrs), rows["attrs"], kind=pa.bool_()))
 
 
+def transposed_first(rows: pa.Table, lookup: Lookup) -> Flags:
+    """Products of a transposed first input, as in a backward pass. The simulator takes them for the plain product."""
+    if not lookup.kernels[0].startswith(("MatMul", "BatchMatMul")):
+        return np.zeros(len(rows), bool)
+    matrix = r"^(?:\d+,)*(?P<rows>\d+),(?P<columns>\d+)"
+    first = pc.extract_regex(rows["input_shapes"], matrix + r";[\d,]+;*$")
+    made = pc.struct_field(pc.extract_regex(rows["output_shapes"], matrix + "$"), "rows")
+    swapped = pc.and_(
+        pc.not_equal(pc.struct_field(first, "rows"), made), pc.equal(pc.struct_field(first, "columns"), made)
+    )
+    return flags(pc.and_not(swapped.fill_null(False), pc.starts_with(rows["input_formats"], NZ)))
+
+
 def misaligned(rows: pa.Table, lookup: Lookup) -> Flags:
     """Rows with an empty slot before a compared one. The simulator drops its shape but not its dtype."""
     if lookup.mode in ("elementwise", "attention"):

@@ -103,6 +103,7 @@ def evidence_of(stack: Stack, rows: pa.Table) -> Evidence:
         grid=_grid(newest["grid"]),
         communication_library=f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library,
         collection_date=pc.strftime(rows["measured_at"][-1], "%Y-%m-%d").as_py(),
+        kernels=frozenset(pc.unique(rows["kernel_type"]).to_pylist()),
         launched=launched,
         provenance=provenance,
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import is_safe_name
 from opledger.storage.files import locked, replacing, write_json, writing
@@ -33,7 +34,11 @@ class RunDirectory:
         return locked(self.path / ".lock", wait=False)
 
     def read(self, name: str) -> Any:
-        return json.loads((self.path / f"{name}.json").read_bytes())
+        path = self.path / f"{name}.json"
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is damaged ({error}); restore it, or move the run's directory away") from None
 
     def write(self, name: str, value: Any) -> None:
         write_json(self.path / f"{name}.json", value)

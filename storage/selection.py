@@ -20,6 +20,7 @@ from opledger.storage.matching import (
     misaligned,
     readable,
     shadowed,
+    transposed_first,
 )
 
 _SOURCE_ORDER = {"microbench": 0, "database": 1, "profile": 2}
@@ -41,8 +42,10 @@ class Selection:
         self._report(candidates, unusable, "unmatchable", "info", "have no shape for the simulator to match")
         unkeyed = lacks_attributes(candidates, lookup)
         self._report(candidates, unkeyed, "unmatchable", "info", "lack the sequence lengths that the simulator matches")
-        if (unusable | unkeyed).any():
-            candidates = candidates.filter(~(unusable | unkeyed))
+        backward = transposed_first(candidates, lookup)
+        self._report(candidates, backward, "transposed", "info", "multiply a transposed first input, and are left out")
+        if (left_out := unusable | unkeyed | backward).any():
+            candidates = candidates.filter(~left_out)
         self.candidates = self.rows = _without_holes(candidates, misaligned(candidates, lookup))
         if len(candidates):
             self._select()

@@ -15,7 +15,7 @@ from opledger.storage import snapshots
 from opledger.storage.columns import Flags, flags, mapped, run_starts, with_columns
 from opledger.storage.database_reader import DURATIONS, Database, Sheet, numbers
 from opledger.storage.mapping import FILE_NAME
-from opledger.storage.mapping_checks import contract_findings, coverage_findings
+from opledger.storage.mapping_checks import contract_findings, coverage_findings, is_generated
 from opledger.storage.matching import (
     ASKED_DTYPES,
     Lookup,
@@ -27,6 +27,7 @@ from opledger.storage.matching import (
     misaligned,
     readable,
     shadowed,
+    transposed_first,
 )
 from opledger.storage.padding_order import passed_over
 
@@ -51,7 +52,8 @@ def verify(directory: Path) -> Iterator[Finding]:
         yield Finding("mapping", "error", str(error), place)
         return
     yield from contract_findings(database.mapping, place)
-    if not database.communication_directory.is_dir():
+    # Ours has no such directory until a collective has been measured.
+    if not database.communication_directory.is_dir() and not is_generated(database.mapping):
         message = f"communication_data_ref points to {database.mapping['communication_data_ref']}, which does not exist"
         yield Finding("communication-ref", "warning", message, place)
     sheets: dict[str, Sheet] = {}
@@ -147,6 +149,11 @@ def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Tabl
             "hole",
             "an empty slot comes before a compared input, which shifts the dtypes; remove it",
         ),
+        (
+            transposed_first(rows, lookup),
+            "transposed",
+            "the output shows a transposed first input, so the row answers another product; remove it",
+        ),
         (lacks_attributes(rows, lookup), "attention", "`Runtime avg_seq_len` is blank, so the row never matches"),
         (
             flags(mapped(misspelled, rows[f"{lookup.side}_dtypes"], kind=pa.bool_())),
@@ -190,7 +197,7 @@ def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
         cause = "which is smaller, pads to this row's shape and is tried first; sort rows by descending shape"
         for pair in passed_over(keys.take(winners), precedence[winners] // len(rows), position[winners]):
             larger, smaller = (sheet.place(line) for sheet, line in map(at, winners[list(pair)]))
-            message = f"{smaller} is smaller and comes first, so it answers a size that both pad to; sort rows by descending shape"
+            message = f"{smaller} is smaller and first, so it answers a size that both pad to; sort by descending shape"
             findings.append(Finding("padding-order", "warning", message, larger))
     for row, other in ((winners[first], winners[second]) for first, second in pairs):
         message = f"{at(other)[0].place(at(other)[1])} ({latency[other]:g} us, against {latency[row]:g} here), {cause}"

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from opledger.core.finding import Finding
+from opledger.core.measurement import Provenance
+from opledger.core.stack import Stack
 from opledger.storage.rules.user import save_served
 from opledger.storage.store import Store
+from opledger.tasks.config import Target
 from opledger.tasks.economy.past import Past, read_pasts
 from opledger.tasks.economy.selection import Tonight
-from opledger.tasks.measure import method_for
 from opledger.tasks.plan import Plan, Planned, Selectors, make_plan
 from opledger.tasks.run import Run, conditions, interrupted_runs
 from opledger.tasks.survey import Site
@@ -19,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremental: bool = False) -> Run:
-    """With `resume`, the stack's interrupted run goes on. If there is none, only cases without a value are run,
-    or with `incremental` those whose value is in doubt as well."""
+    """With `resume`, the stack's interrupted run goes on. If there is none, only cases that are not measured are run,
+    or with `incremental` the stale ones and a canary as well."""
     stack = site.reach.stack
     plan = make_plan(selectors, site.reach, store)
     interrupted = list(interrupted_runs(store, stack))
@@ -48,21 +50,25 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremen
     return run
 
 
-def is_measured(planned: Planned, pasts: Mapping[str, Past]) -> bool:
-    """Whether a case has a good microbenchmark under its operator's present version."""
-    past = pasts.get(planned.case.id)
-    return past is not None and past.operator_version == planned.operator_version
+def with_needs(
+    plan: Plan, pasts: Mapping[str, Past], target: Target, stack: Stack, provenance: Provenance | None
+) -> list[Planned]:
+    measure = target.cluster.measure
+    tonight = Tonight(target.history, provenance, measure.profiles(stack.kind), measure.cache)
+    # A size that refining once chose is in the database, and so is kept up like a listed one.
+    return tonight.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in pasts)], pasts)
+
+
+def is_measured(planned: Planned) -> bool:
+    """Whether a case's last try gave a good value, in the way in which it would be measured now."""
+    return planned.need in ("fresh", "canary", "stale")
 
 
 def _chosen(plan: Plan, site: Site, pasts: Mapping[str, Past], resume: bool, incremental: bool) -> Plan:
     """The plan, with the cases that need no measuring now moved to its reserve."""
-    method = method_for(site)
-    tonight = Tonight(site.target.history, site.provenance, bool(method.profiler), method.cache)
-    # A size that refining once chose is in the database, and so is kept up like a listed one.
-    cases = tonight.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in pasts)], pasts)
     chosen = replace(plan, cases=[], reserve=[each for each in plan.reserve if each.case.id not in pasts])
-    for planned in cases:
-        if planned.need == "fresh" if incremental else resume and is_measured(planned, pasts):
+    for planned in with_needs(plan, pasts, site.target, site.reach.stack, site.provenance):
+        if planned.need == "fresh" if incremental else resume and is_measured(planned):
             chosen.reserve.append(replace(planned, need="fresh"))
         else:
             chosen.cases.append(planned)

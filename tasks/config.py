@@ -12,7 +12,7 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from opledger.core.errors import InputError
-from opledger.core.stack import Stack, is_safe_name
+from opledger.core.stack import DeviceKind, Stack, is_safe_name
 from opledger.documents.durations import Duration
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 from opledger.tasks.economy.settings import History
@@ -74,6 +74,10 @@ class Measuring(Schema):
     startup_timeout: Duration = 300.0
     export_timeout: Duration = 900.0
     device_wait: Duration = 6 * 3600.0
+
+    def profiles(self, kind: DeviceKind) -> bool:
+        """Whether times on such a device come from a profiler."""
+        return self.mode == "kernel" if self.mode else kind == "npu"
 
 
 class Collecting(Schema):

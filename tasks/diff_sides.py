@@ -40,7 +40,8 @@ def side_named(text: str, store: Store) -> Side:
         return Side(text, stacks, one_stack=len(stacks) == 1)
     names = snapshot_names(store)
     if not names:
-        raise InputError(f"{text} is not a directory, and the store {store.location} has no snapshot")
+        other = "" if text in ("current", "previous") else f"{text} is not a directory, and "
+        raise InputError(f"{other}the store {store.location} has no snapshot")
     snapshot, _, stack = text.partition(":")
     now = snapshots.current(store) or names[-1]
     if snapshot == "previous" and now not in names[1:]:

@@ -27,6 +27,7 @@ from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.store import Store
+from opledger.tasks.import_checks import destination_findings, doubted
 from opledger.tasks.imports import earlier_imports, importing, record_import
 
 _FAMILY_GRIDS = {"ATLAS_800_A3": (48, 8, 2), "ATLAS_800_A2": (128, 8)}
@@ -87,8 +88,8 @@ def import_capture(
             f"a capture holds an Ascend NPU's times, and {stack} is not an Ascend stack; "
             "its device must start with ATLAS or ASCEND, or its version must name cann"
         )
+    result, run_id = ImportResult(str(stack), findings=list(destination_findings(stack, grid))), new_run_id()
     grid = tuple(grid or _default_grid(stack.device))
-    result, run_id = ImportResult(str(stack)), new_run_id()
     with importing(store):
         earlier = list(_receipts(store, stack))
         receipts: list[_Receipt] = []
@@ -98,6 +99,8 @@ def import_capture(
             identity = Identity.of(summary)
             seen = [receipt for receipt in (*earlier, *receipts) if receipt.identity.same_as(identity)]
             measurements = _measurements(capture, summary, grid)
+            for at, reason in doubted(measurements, stack).items():
+                measurements[at] = replace(measurements[at], status="unpublishable", reason=reason, ranks=())
             if seen:
                 # Given the grid or the database this time, collectives that had no tier or size may now have one.
                 lacking = not any(receipt.has_collectives for receipt in seen)

@@ -29,6 +29,7 @@ from opledger.storage.matching import Lookup, keys_of, lookup_of, readable
 from opledger.storage.rules.adoption import adopt_rules
 from opledger.storage.store import Store
 from opledger.storage.verify import verify
+from opledger.tasks.import_checks import destination_findings
 from opledger.tasks.imports import earlier_imports, importing, record_import
 
 _COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
@@ -40,7 +41,7 @@ _CHUNK = 10_000
 
 @dataclass
 class Adoption:
-    """`run_id` is None when the stack had this database already. `rows` counts the rows of its tables."""
+    """`run_id` is None when this is the database that the stack imported last. `rows` counts its tables' rows."""
 
     stack: str
     path: str
@@ -64,16 +65,17 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
     """All of the database, or nothing if a table is unreadable. `grid` serves where its mapping names none."""
     database, result = Database.open(directory), Adoption(str(stack), str(directory))
     _check_origin(store, stack, database, result.findings)
+    result.findings += destination_findings(stack, grid)
     sheets = read_sheets(database, result.findings)
     grid = simulator_grid(stack, tuple(grid or database.mapping.get("grid_shape") or ()))
     files = [directory / FILE_NAME, *(sheet.path for sheet in sheets.values())]
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     with importing(store):
-        earlier = [manifest["database"] for manifest in earlier_imports(store, stack) if "database" in manifest]
-        if digests in earlier:
+        earlier = [manifest for manifest in earlier_imports(store, stack) if "database" in manifest]
+        if earlier and earlier[-1]["database"] == digests:
             return result
-        # Of two databases with one date, the one imported later counts as the newer.
-        collected_ns = _collected_ns(database.mapping) + (len(earlier) + 1) * 10**9
+        # The database that is imported last counts as the newest, whatever date it gives.
+        collected_ns = max([_collected_ns(database.mapping), *(each["collected_ns"] for each in earlier)]) + 10**9
         measurements: list[Measurement] = []
         for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
             tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
@@ -91,7 +93,8 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
             ledger.to_table(stack, result.run_id, measurements[start : start + _CHUNK], Provenance(grid=grid))
             for start in range(0, len(measurements) or 1, _CHUNK)
         )
-        record_import(store, stack, result.run_id, result.to_json() | {"database": digests}, pa.concat_tables(parts))
+        manifest = result.to_json() | {"database": digests, "collected_ns": collected_ns}
+        record_import(store, stack, result.run_id, manifest, pa.concat_tables(parts))
     return result
 
 
@@ -101,10 +104,11 @@ def _check_origin(store: Store, stack: Stack, database: Database, findings: list
         raise InputError(f"{directory} was published from this store, whose ledger has its rows already")
     if (device := mapping.get("device") or stack.device) != stack.device:
         raise InputError(f"{directory} holds the times of {device}, which cannot be filed under {stack}")
-    named, recorded = stack.versions.get("cann"), str(mapping.get("cann_version") or "")
-    if named and recorded and named.split(".")[:2] != recorded.split(".")[:2]:
-        message = f"was made with CANN {recorded}, but is filed under a stack that names {named}"
-        findings.append(Finding("stack", "warning", message, str(directory), named, recorded))
+    for component, key in (("CANN", "cann_version"), ("torch", "pytorch_version"), ("vLLM", "version")):
+        named, recorded = stack.versions.get(component.lower()), str(mapping.get(key) or "")
+        if named and recorded and named.split(".")[:2] != recorded.split(".")[:2]:
+            message = f"was made with {component} {recorded}, but is filed under a stack that names {named}"
+            findings.append(Finding("stack", "warning", message, str(directory), named, recorded))
 
 
 def _collected_ns(mapping: Mapping[str, Any]) -> int:

@@ -23,8 +23,8 @@ def importing(store: Store) -> Iterator[None]:
 
 
 def earlier_imports(store: Store, stack: Stack) -> Iterator[dict[str, Any]]:
-    """The manifests of the stack's imports whose rows are in the ledger."""
-    for run_id in {part.name.partition(".")[0] for part in ledger.parts(store, stack)}:
+    """The manifests of the stack's imports whose rows are in the ledger, oldest first."""
+    for run_id in sorted({part.name.partition(".")[0] for part in ledger.parts(store, stack)}):
         path = store.runs / run_id / "manifest.json"
         try:
             manifest = dict(json.loads(path.read_bytes())) if path.exists() else {}

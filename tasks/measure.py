@@ -33,7 +33,7 @@ class UnfitDevices(OpledgerError):
 
 def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
     measure, kind = site.target.cluster.measure, site.reach.stack.kind
-    profiled = (measure.mode or ("kernel" if kind == "npu" else "event")) == "kernel"
+    profiled = measure.profiles(kind)
     if profiled and kind != "npu":
         raise site.target.error(
             ["measure", "mode"], f"`kernel` needs an Ascend profiler, and this is {kind}; use `event`"

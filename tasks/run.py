@@ -21,7 +21,7 @@ from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
 from opledger.tasks.check import Limits, findings_of
 from opledger.tasks.economy.curves import Curves
-from opledger.tasks.economy.past import CHANGED, Past, read_pasts
+from opledger.tasks.economy.past import CANARY_MOVED, CHANGED, Past, read_pasts
 from opledger.tasks.economy.review import Background, Review, history_finding
 from opledger.tasks.economy.settings import History
 from opledger.tasks.economy.sweeps import Family
@@ -29,6 +29,8 @@ from opledger.tasks.plan import Plan, Planned
 from opledger.tasks.survey import Site
 
 log = logging.getLogger(__name__)
+
+_OUT_OF_TIME = "the budget ran out before its turn"
 
 
 class Run:
@@ -163,9 +165,9 @@ class Run:
                 self.directory.add_findings(slow.values())
                 (self.known.slow_groups if ranks else self.known.slow_cards).extend(slow)
                 self._note(slow_cards=self.known.slow_cards, slow_groups=self.known.slow_groups)
-        late = time.monotonic() >= until
+        late, widened = time.monotonic() >= until, {planned.case.id for planned in cases if planned.need == "widened"}
         return [
-            replace(each, status="deferred", reason="the budget ran out before its turn")
+            replace(each, status="deferred", reason=_OUT_OF_TIME + CANARY_MOVED * (each.case.id in widened))
             if late and each.status == "missing" and not each.attempts
             else each
             for each in measurements

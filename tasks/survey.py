@@ -50,7 +50,12 @@ class Site:
 
     @property
     def findings(self) -> list[Finding]:
-        return [Finding("host", "error", cause, self.target.name) for cause in self.lost.values()]
+        findings = [Finding("host", "error", cause, self.target.name) for cause in self.lost.values()]
+        named, chip = self.reach.stack.device, self.facts["chip"]
+        if named not in (detected_stack(self.facts).device, *names_for_chip(chip)):
+            message = f"times are filed under the configured name {named}, and the device calls itself {chip}"
+            findings.append(Finding("stack", "warning", message, self.target.name))
+        return findings
 
     def operator_slots(self) -> list[Slot]:
         slots = [slot for slot in self.slots.values() if slot.host not in self.lost] or list(self.slots.values())
@@ -180,9 +185,12 @@ def _hold_to_name(named: Stack, detected: Stack, facts: Facts, cluster: str) -> 
         "vllm": facts["libraries"].get("vllm-ascend") or facts["libraries"].get("vllm", "")
     }
     aliases = names_for_chip(facts["chip"])
+    # A virtual machine's CPU has no telling name, and a new NPU none that we know. Theirs are the user's to give.
     unlisted_chip = facts["kind"] == "npu" and not aliases
     same_device = named.device in (detected.device, *aliases) or facts["kind"] == "cpu" or unlisted_chip
     faults = [] if named.kind == facts["kind"] and same_device else [f"the device is {facts['chip']}"]
+    if "vllm" in named.framework and "vllm" not in named.versions and not libraries["vllm"]:
+        faults.append("vllm is not installed")
     for component, version in named.versions.items():
         found = libraries.get(component, "")
         checked = component in ("torch", "vllm", "cann", "cuda", "nccl")

@@ -5,6 +5,7 @@ import importlib.util
 import pkgutil
 import runpy
 import sys
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -56,7 +57,18 @@ def load_plugin(plugin: str) -> Catalogue:
             raise InputError(f"plugin {plugin}: {kernel_type!r} cannot name a table; use letters, digits and _")
         if not isinstance(operator.serves, tuple | list) or not all(isinstance(op, str) for op in operator.serves):
             raise InputError(f'plugin {plugin}: {kernel_type}.serves must be a tuple, such as ("aten.relu.default",)')
+        numbered = any("version" in vars(cls) for cls in type(operator).__mro__ if cls is not Operator)
+        if not numbered and not module.startswith("opledger."):
+            operator.version = _source_checksum(
+                path if path.suffix == ".py" else Path(sys.modules[module].__file__ or "")
+            )
     return declared
+
+
+def _source_checksum(path: Path) -> int:
+    """Stands in for a version, so that an edited kernel does not keep its old time."""
+    files = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
+    return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
 def declarations_on_host(module: str, kernel_types: Sequence[str]) -> dict[str, type[Operator]]:

@@ -40,8 +40,8 @@ class Operator:
     ascend: ClassVar[Reference | None] = None
     # Simulator operators that this kernel answers and the built-in rules do not map.
     serves: ClassVar[tuple[str, ...]] = ()
-    # Raise it when a change makes earlier timings incomparable.
-    version: ClassVar[int] = 1
+    # Raise it when a change makes earlier timings incomparable. A plugin that sets none gets its source's checksum.
+    version: int = 1
     # Whether some inputs may have no elements, as those of an expert without tokens do.
     takes_empty_inputs: ClassVar[bool] = False
     # Whether the NPU call leaves torch's stream, so that events would time the host and only a profiler will do.

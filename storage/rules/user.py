@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -68,8 +68,11 @@ class _UserRules(Schema):
     dispatch_overhead_us: Overheads | None = None
 
 
-def apply_user_rules(rules: Rules, directory: Path) -> None:
-    """An entry replaces the whole entry beneath it, and `null` removes one."""
+def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str]) -> None:
+    """An entry replaces the whole entry beneath it, and `null` removes one.
+
+    A plugin's entry replaces one only once its kernel is among the `measured`: a failure must not cost a good answer.
+    """
     for name, origin in ((ADOPTED, "adopted"), (PLUGINS, "plugin"), (OVERRIDES, "override")):
         if not (directory / name).exists():
             continue
@@ -81,7 +84,7 @@ def apply_user_rules(rules: Rules, directory: Path) -> None:
                 _check_override(document, op, entry, rules)
             if entry is None:
                 rules.entries.pop(op, None)
-            else:
+            elif name != PLUGINS or op not in rules.entries or entry.kernel_type in measured:
                 rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
         for op in file.notes.keys() & rules.entries.keys():
             rules.entries[op]["notes"] = file.notes[op]

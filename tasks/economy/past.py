@@ -23,6 +23,8 @@ from opledger.storage.store import Store
 
 # A good measurement whose reason starts with one of these begins a new level.
 CHANGED, ACCEPTED = "changed", "accepted"
+# A deferred case whose reason ends in this stays in doubt.
+CANARY_MOVED = ", and a canary near it has moved"
 
 _WINDOW = 8
 _PLAIN = (
@@ -187,6 +189,7 @@ def _recent(store: Store, stack: Stack) -> pa.Table:
 
 def _narrowed(rows: pa.Table) -> pa.Table:
     untried = pc.is_in(rows["status"], pa.array(["deferred", "skipped"]))
+    untried = pc.and_not(untried, pc.ends_with(rows["reason"], CANARY_MOVED))
     rows = rows.filter(pc.and_not(pc.equal(rows["source"], "microbench"), untried))
     spelt = pc.binary_join_element_wise(*(rows[name] for name in _SOFTWARE), "\0").combine_chunks().dictionary_encode()
     digests = pa.array([software_digest(*text.split("\0")) for text in spelt.dictionary.to_pylist()], pa.string())

@@ -31,7 +31,7 @@ def last_moment(run: Run, site: Site, started: float, until: float) -> float:
 def scheduled(run: Run, site: Site, until: float = math.inf) -> Iterator[list[Planned]]:
     """Shards, each of which must be recorded before the next is asked for. After `until`, all the rest is one."""
     for additions in range(_MOST_ADDITIONS + 1):
-        if additions and not _add(run):
+        if additions and not _widen(run) and not _refine(run):
             return
         while (waiting := run.unrecorded(run.planned)) and time.monotonic() < until:
             if until < math.inf:
@@ -39,6 +39,9 @@ def scheduled(run: Run, site: Site, until: float = math.inf) -> Iterator[list[Pl
             yield from (shard for shard in shards(waiting, site) if time.monotonic() < until)
         if waiting:
             yield waiting
+            # There is no time to measure them, but recording them is how the next run learns of the doubt.
+            if _widen(run):
+                yield run.unrecorded(run.planned)
             return
 
 
@@ -48,10 +51,9 @@ def _affordable(run: Run, site: Site, waiting: list[Planned], seconds_left: floa
     return wave(by_value(waiting), seconds, len(site.operator_slots()), seconds_left)
 
 
-def _add(run: Run) -> bool:
-    """Adds the cases that a moved canary puts in doubt, or else those that refine a sweep."""
-    reserve = run.reserve
-    if resting := [planned for planned in reserve.values() if planned.need == "fresh"]:
+def _widen(run: Run) -> bool:
+    """Adds the cases that a moved canary puts in doubt."""
+    if resting := [planned for planned in run.reserve.values() if planned.need == "fresh"]:
         compared = [planned for planned in run.planned if planned.need in ("stale", "canary", "widened")]
         moved = {
             planned.case.id
@@ -62,6 +64,11 @@ def _add(run: Run) -> bool:
             log.info("%d of %d cases moved, so the canary widens by %d", len(moved), len(compared), len(wider))
             run.extend([replace(planned, need="widened") for planned in wider])
             return True
+    return False
+
+
+def _refine(run: Run) -> bool:
+    reserve = run.reserve
     offered = {case_id for case_id, planned in reserve.items() if planned.need == "refined"}
     wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.known.times, offered))
     if wanted:

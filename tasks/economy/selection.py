@@ -18,23 +18,25 @@ _NEAREST = 8
 
 @dataclass(frozen=True)
 class Tonight:
-    """How this run measures, to set against how a value was measured."""
+    """How this run measures, to set against how a value was measured. A plan without a device has no provenance."""
 
     settings: History
-    provenance: Provenance
+    provenance: Provenance | None
     profiled: bool
     cache: str
 
     def with_needs(self, cases: Sequence[Planned], pasts: Mapping[str, Past]) -> list[Planned]:
         provenance, oldest = self.provenance, time.time_ns() - self.settings.max_age * 1e9
-        software = software_digest(provenance.driver, *map(json.dumps, (provenance.libraries, provenance.environment)))
+        software = provenance and software_digest(
+            provenance.driver, *map(json.dumps, (provenance.libraries, provenance.environment))
+        )
 
         def need(planned: Planned, past: Past | None) -> Need:
             if past is None:
                 return "missing"
             cache = "hot" if is_collective(planned.case.kernel_type) else self.cache
             then = past.operator_version, past.software, past.timing == "kernel", past.cache
-            if then != (planned.operator_version, software, self.profiled, cache):
+            if then != (planned.operator_version, software or past.software, self.profiled, cache):
                 return "changed"
             return "suspect" if past.in_doubt else "stale" if past.measured_at_ns < oldest else "fresh"
 

@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
-from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity, passed
 from opledger.core.measurement import FAILURES
 from opledger.storage.runs import RunDirectory
@@ -14,7 +12,8 @@ from opledger.storage.store import Store
 from opledger.tasks.report.history import PastRun
 
 # A retired stack's last run must not colour every later verdict.
-_ONE_NIGHT = timedelta(hours=20)
+_ONE_NIGHT, _RETIRED = timedelta(hours=20), timedelta(days=30)
+_OVERDUE = timedelta(days=2)
 _SEVERITIES = ("error", "warning", "info")
 # The more a check says about the published numbers, the earlier it comes. Others follow these.
 _TITLES = {
@@ -30,6 +29,7 @@ _TITLES = {
     "slow-device": "Slow hardware",
     "unpublished": "Not published",
     "unfinished": "Unfinished run",
+    "age": "Not measured lately",
     "change": "Confirmed changes",
     "suspect": "Suspect values",
     "diff": "The database moved",
@@ -56,32 +56,46 @@ class Concern:
         return _TITLES.get(self.check) or self.check.replace("-", " ").replace("_", " ").capitalize()
 
 
+def same_night(runs: Sequence[PastRun], newest: datetime) -> list[PastRun]:
+    """`newest` is when the store's newest run began."""
+    return [run for run in runs if run.manifest.get("kind") == "run" and newest - run.started < _ONE_NIGHT]
+
+
 def reported_runs(runs: Sequence[PastRun], newest: datetime) -> list[PastRun]:
     """Each cluster's last run of a stack, if it is of the same night as the store's newest."""
-    last = {run.manifest.get("cluster"): run for run in runs if run.manifest.get("kind") == "run"}
-    return [run for run in last.values() if newest - run.started < _ONE_NIGHT]
+    return list({run.manifest.get("cluster"): run for run in same_night(runs, newest)}.values())
 
 
-def run_findings(store: Store, run: PastRun) -> Iterator[Finding]:
+def stack_findings(store: Store, runs: Sequence[PastRun], newest: datetime) -> Iterator[Finding]:
+    """From a stack's runs. A later run mends an earlier one's failures, but does not undo what that one noticed."""
+    reported = [run.id for run in reported_runs(runs, newest)]
+    for run in same_night(runs, newest):
+        if run.id in reported:
+            yield from _run_findings(store, run, runs)
+        else:
+            yield from (finding for finding in _findings(store, run) if finding.check in ("change", "slow-device"))
+    if last := max((run.started for run in runs if run.manifest.get("kind") == "run"), default=None):
+        age = datetime.now(timezone.utc) - last
+        if age > _OVERDUE and newest - last < _RETIRED:
+            yield Finding("age", "warning", f"last measured {age.days} days ago, on {last:%Y-%m-%d}")
+
+
+def _run_findings(store: Store, run: PastRun, runs: Sequence[PastRun]) -> Iterator[Finding]:
     if run.manifest["state"] != "finished":
         state = (
             "is still going, or was killed" if run.manifest["state"] == "running" else f"was {run.manifest['state']}"
         )
         yield Finding("unfinished", "warning", f"{state}; `opledger run --resume` measures the rest", f"run {run.id}")
-    with readable(directory := RunDirectory(store.runs / run.id)):
-        findings = directory.findings()
-    yield from findings
+    findings = _findings(store, run)
+    acceptances = (each for each in runs if each.manifest.get("kind") == "accept" and each.id > run.id)
+    accepted = {finding.place for each in acceptances for finding in _findings(store, each)}
+    yield from (finding for finding in findings if finding.check != "suspect" or finding.place not in accepted)
     if passed(findings) and (failed := sum(run.statuses[status] for status in FAILURES)):
         yield Finding("accounting", "error", f"the ledger has failed cases of it: {failed:,}", f"run {run.id}")
 
 
-@contextmanager
-def readable(directory: RunDirectory) -> Iterator[None]:
-    """A verdict that skipped a run's damaged file might be too kind."""
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(f"{directory.path} holds damaged JSON ({error}); restore it or move it away") from None
+def _findings(store: Store, run: PastRun) -> list[Finding]:
+    return RunDirectory(store.runs / run.id).findings()
 
 
 def concerns_of(findings: Mapping[str, Iterable[Finding]]) -> list[Concern]:

@@ -25,7 +25,7 @@ from opledger.storage.runs import run_directories
 from opledger.storage.store import Store
 from opledger.tasks.demand import Trace
 from opledger.tasks.diff_sides import Side
-from opledger.tasks.report.attention import Concern, concerns_of, readable, reported_runs, run_findings
+from opledger.tasks.report.attention import Concern, concerns_of, reported_runs, same_night, stack_findings
 from opledger.tasks.report.baseline import baseline_of
 from opledger.tasks.report.history import PastRun, past_runs
 from opledger.tasks.report.stack import StackReport
@@ -48,8 +48,7 @@ class Page:
     ) -> "Page":
         manifests: dict[Stack, dict[str, Any]] = defaultdict(dict)
         for directory in run_directories(store):
-            with readable(directory):
-                manifest = directory.read("manifest")
+            manifest = directory.read("manifest")
             if "stack" in manifest:
                 manifests[Stack.parse(manifest["stack"])][directory.id] = manifest
         snapshot = snapshots.current(store)
@@ -66,8 +65,8 @@ class Page:
         by_stack, reported = {}, []
         for each in stacks:
             runs = reported_runs(each.runs, newest)
-            own = [finding for run in runs for finding in run_findings(store, run)]
-            by_stack[str(each.stack)] = [*own, *each.findings([run.id for run in runs])]
+            ids, tonight = ([run.id for run in some] for some in (runs, same_night(each.runs, newest)))
+            by_stack[str(each.stack)] = [*stack_findings(store, each.runs, newest), *each.findings(ids, tonight)]
             reported += runs
         known = {finding for own in by_stack.values() for finding in own}
         by_stack[""] = [finding for finding in findings if finding not in known]

@@ -117,7 +117,7 @@ class StackReport:
                 shares[call.op] += call.share
         return sorted(shares.items(), key=lambda pair: -pair[1])
 
-    def findings(self, reported_runs: Sequence[str]) -> Iterator[Finding]:
+    def findings(self, reported_runs: Sequence[str], tonight: Sequence[str]) -> Iterator[Finding]:
         """What no run can know. The findings of `reported_runs` are on the page already."""
         if len(self._latest):
             made_from = self.published.mapping.get("provenance", {}).get("newest_run") if self.published else None
@@ -127,7 +127,10 @@ class StackReport:
         earlier = (each for each in self.setbacks if each.run_id not in reported_runs)
         if standing := [each for each in earlier if each.failed or each.status == "suspect"]:
             count, example = sum(each.count for each in standing), f"{standing[0].kernel}: {standing[0].reason}"
-            yield Finding("standing", "warning", f"cases still failed or suspect: {count:,}, such as {example}")
+            severity: Severity = (
+                "error" if any(each.failed and each.run_id in tonight for each in standing) else "warning"
+            )
+            yield Finding("standing", severity, f"cases still failed or suspect: {count:,}, such as {example}")
         if self.unanswered:
             share = sum(share for _, share in self.unanswered)
             message = f"{share:.1%} of the traces' time has no answer, most of it in {self.unanswered[0][0]}"
@@ -138,7 +141,10 @@ class StackReport:
                 yield from _diff_findings(self.diff, "warning")
             elif last and last.id in reported_runs and replaced_at >= last.started:
                 # A run judges each value against its whole history, and has warned of the changes that it confirmed.
-                yield from _diff_findings(self.diff, "info")
+                # It cannot do so for values that were measured in another way before.
+                yield from _diff_findings(
+                    self.diff, "warning" if "changed" in last.manifest.get("needs", ()) else "info"
+                )
 
 
 def _diff_findings(diff: Diff, severity_of_changes: Severity) -> Iterator[Finding]:

@@ -230,3 +230,14 @@ def test_upstreams_mappings_are_adopted_entry_for_entry(opledger, shared_data):
     for op, entry in theirs["operator_mappings"].items():
         assert {key: value for key, value in ours["operator_mappings"][op].items() if key != "origin"} == entry
     assert all(ours[key] == theirs[key] for key in theirs if key.endswith("_policy"))
+
+
+def test_the_database_imported_last_wins_even_if_it_was_here_before_or_is_dated_earlier(adopt):
+    for date, microseconds in (("2026-03-15", 50), ("2026-06-01", 5000), ("2026-03-15", 50)):
+        adopt(header={"collection_date": date}, RmsNorm=[norm(4, microseconds)])
+        assert table("RmsNorm", AVERAGE) == [(str(microseconds),)]
+
+
+def test_another_vllm_version_than_the_stacks_is_a_warning(adopt):
+    findings = adopt(header={"version": "0.18.0"}, RmsNorm=[norm(4, 5)])["findings"]
+    assert any("made with vLLM 0.18.0" in finding["message"] for finding in findings)

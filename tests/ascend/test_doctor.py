@@ -43,6 +43,12 @@ def test_an_unfit_cluster_is_not_measured(prefect, opledger, tmp_path, table, st
     assert not (tmp_path / "store/measurements").exists()
 
 
+def test_a_cpu_under_a_name_of_the_users_is_a_warning(opledger, tmp_path):
+    result = doctor(opledger, tmp_path, {"stack": "CPU_Other/pytorch/any"})
+    assert result.status == 0
+    assert "filed under the configured name CPU_Other" in result.json["findings"][0]["message"]
+
+
 def checks(table, devices, tolerated=()):
     return [(each.check, each.severity, each.place) for each in read_table(table, devices, "h", tolerated)]
 

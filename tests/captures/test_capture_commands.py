@@ -31,7 +31,7 @@ def test_import_says_what_it_kept_and_what_comes_next(prof, command, tmp_path):
     assert all(text in output for text in ("5 kernels (87.500 us)", "no tier", "opledger publish"))
     report = json.loads(command(*arguments, "--json")[1])
     assert (report["run_id"], report["already_imported"]) == (None, [str(prof.root)])
-    assert json.loads(command(*arguments, "--grid", "[4, 2]", "--world-size", 2, "--json")[1])["cases"] == {"ok": 1}
+    assert json.loads(command(*arguments, "--grid", "[4, 8, 2]", "--world-size", 2, "--json")[1])["cases"] == {"ok": 1}
 
 
 @pytest.mark.parametrize(

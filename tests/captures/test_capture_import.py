@@ -162,7 +162,7 @@ def test_message_bytes_is_the_shard_for_gather_and_scatter(tmp_path, importer):
     [
         (None, {"world_size": 8}, "ranks are not listed"),
         ({"group_0": [0, 1, 2]}, {}, "ranks are not listed"),
-        ({"group_0": [0, 9]}, {"grid": (2, 2)}, "outside grid"),
+        ({"group_0": [0, 9]}, {"grid": (2, 2), "stack": "ASCEND_LAB/vllm_ascend/v1"}, "outside grid"),
         ({"group_0": [0, 1]}, {"stack": "ASCEND_LAB/vllm_ascend/v1"}, "give --grid"),
     ],
 )
@@ -217,3 +217,25 @@ def test_a_broken_timeline_costs_only_the_sizes(prof, importer):
 def test_each_stack_has_its_own_imports(prof, importer):
     importer(prof.root)
     assert importer(prof.root, STACK.replace("0.15", "0.16")).kernels == 5
+
+
+def test_a_kernel_faster_than_the_peak_is_kept_but_not_published(tmp_path, importer):
+    shapes = {0.5: "8192,8192;8192,8192", 5000: "8192,8192;4096,8192"}
+    importer(Prof(tmp_path / "PROF_1", [Kernel("MatMulV2", us, cell) for us, cell in shapes.items()]).root)
+    assert importer.ledger.reason.str.partition(":")[0].tolist() == ["implausible", ""]
+
+
+def test_a_collective_that_mostly_waited_is_kept_but_not_published(tmp_path, opledger):
+    reductions = [Hcom(us=79_000, count=1024), Hcom(us=300, count=2048), Hcom(us=200, count=4096)]
+    result = opledger(
+        "import", Prof(tmp_path / "PROF_1", reductions).root, "--stack", STACK, "--world-size", 2, "--json"
+    )
+    assert result.json["cases"] == {"ok": 2, "unpublishable": 1}
+    assert [reason.partition(":")[0] for reason in result.json["unpublishable"]] == ["mostly waiting"]
+
+
+def test_a_slip_in_the_grid_or_the_devices_name_shows_at_once(prof, opledger):
+    assert (
+        "lays ATLAS_800_A3_752T_128G_DIE out as" in opledger("import", prof.root, "--stack", STACK, "--grid", "2,4").err
+    )
+    assert "is it misspelt?" in opledger("import", prof.root, "--stack", STACK.replace("DIE", "DEI")).out

@@ -56,7 +56,9 @@ def test_every_row_is_accounted_for(recorded_captures, importer, name):
 @pytest.mark.parametrize("name", ["allreduce-2rank-db", "allreduce-2rank-level1"])
 def test_the_database_and_the_timeline_give_the_same_sizes(recorded_captures, importer, name):
     # These folders hold two ranks of a job of eight.
-    importer(recorded_captures / name / "rank0_ascend_pt", world_size=8, grid=(128, 8))
+    importer(recorded_captures / name / "rank0_ascend_pt", world_size=8)
     rows = importer.ledger.query("kernel_type == 'hcom_allReduce_'")
     assert rows.message_bytes.tolist()[:2] == [4_097_000 * 4, 16_781_312 * 4]
-    assert set(zip(rows.status, rows.num_devices, rows.topology_tier, strict=True)) == {("ok", 8, 1)}
+    assert set(zip(rows.num_devices, rows.topology_tier, strict=True)) == {(8, 1)}
+    # The first call, of some 80 ms, waits for the other ranks to start.
+    assert rows.reason.str.partition(":")[0].tolist()[:2] == ["mostly waiting", ""]

@@ -9,7 +9,8 @@ from opledger.storage.store import Store
 
 
 def test_a_plan_gives_the_share_that_is_measured_missing_unmeasurable_and_free(opledger, tmp_path):
-    record(Store(tmp_path / "store"), A3, timed(case("MatMulV2", "bf16[64,8]; bf16[24,8]"), 5.0, operator_version=1))
+    method = {"operator_version": 1, "timing": "kernel", "cache": "cold"}
+    record(Store(tmp_path / "store"), A3, timed(case("MatMulV2", "bf16[64,8]; bf16[24,8]"), 5.0, **method))
     others = [event("aten.erfinv", [t(4)], dur=15), event("aten.view", [t(4), [4]], dur=5)]
     write(tmp_path / "trace.json", [mm(64, 8, 24, dur=50), mm(128, 8, 24, dur=30), *others])
     command = ("plan", "--stack", A3, "--store", "store", "--trace", "trace.json")

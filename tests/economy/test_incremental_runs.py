@@ -1,7 +1,12 @@
 import time
 
 import pytest
+import yaml
+from made_up import CPU
 from pretend import Cluster, found, size, sweep
+
+from opledger.storage.store import Store
+from opledger.tasks.report.page import Page
 
 KERNELS = ("Add", "Mul", "Sub")
 NEWER_ADD = """
@@ -86,3 +91,62 @@ def test_a_lone_change_widens_only_to_its_neighbours(cluster):
 
 def test_a_canary_that_moves_everywhere_widens_to_everything(cluster):
     assert len(found(cluster.run(lambda *_: 150, incremental=True), "change")) == 120
+
+
+def test_an_edited_plugin_is_measured_again(cluster, tmp_path):
+    cluster.configure(suite(), plugins=["mine.py"], canary=0)
+    needs = []
+    for source in ("# first", "# first", "# second"):
+        (tmp_path / "mine.py").write_text(NEWER_ADD.replace("version = 2", source))
+        needs.append(cluster.run(incremental=True).needs)
+    assert needs == [{"changed": 40}, {}, {"changed": 40}]
+
+
+def test_a_plugin_takes_a_mapped_operator_over_only_with_a_good_time(cluster, tmp_path):
+    (tmp_path / "mine.py").write_text(NEWER_ADD.replace('= "Add"', '= "Mine"\n    serves = ("aten.add.Tensor",)'))
+    cluster.configure([sweep("Mine")], plugins=["mine.py"])
+    kernels = []
+    for outcome in ("wrong", 100):
+        cluster.run(lambda *_, outcome=outcome: outcome, published=True)
+        mapping = yaml.safe_load((cluster.store / "database" / str(CPU) / "op_mapping.yaml").read_text())
+        kernels.append(mapping["operator_mappings"]["aten.add.Tensor"]["kernel_type"])
+    assert kernels == ["Add", "Mine"]
+
+
+def test_resuming_does_not_take_an_old_value_for_a_case_that_has_just_failed(cluster):
+    cluster.run(lambda case, *_: "crashed" if size(case) == 7 else 100)
+    assert cluster.run(resume=True).needs == {"suspect": 3}
+
+
+def test_plan_lists_what_an_incremental_run_would_measure_and_why(cluster, opledger):
+    cluster.configure(suite(41), canary=0)
+    options = "--config", cluster.directory / "config.yaml", "--store", cluster.store, "--stack", CPU, "--json"
+    assert [case["need"] for case in opledger("plan", "--incremental", *options).json["cases"]] == ["missing"] * 3
+    config = cluster.directory / "config.yaml"
+    config.write_text(config.read_text().replace("hot", "cold"))
+    assert {case["state"] for case in opledger("plan", *options).json["cases"]} == {"missing"}
+
+
+def test_cases_that_a_moved_canary_doubts_stay_in_doubt_when_the_budget_ends(cluster, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+
+    def slower_products(case, *_):
+        clock[0] += 1
+        return 200 if case.kernel_type == "Mul" else 100
+
+    ledger = cluster.ledger(cluster.run(slower_products, incremental=True, until=15))
+    deferred = set(ledger[ledger.status == "deferred"].case_id)
+    cluster.configure(suite(), canary=0)
+    cluster.run(slower_products, incremental=True)
+    assert deferred and deferred <= {case.id for case, _ in cluster.tried}
+
+
+def test_the_report_stops_calling_a_value_held_back_once_it_is_accepted(cluster, opledger):
+    def checks():
+        return {finding.check for finding in Page.of(Store.at(cluster.store), ()).findings}
+
+    cluster.run(lambda case, _, earlier: (300, 100)[min(earlier, 1)] if size(case) == 7 else 100, published=True)
+    assert "suspect" in checks()
+    assert opledger("accept", "--all", "--store", cluster.store).status == 0
+    assert "suspect" not in checks()

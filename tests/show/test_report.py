@@ -1,7 +1,9 @@
 import html
 import json
 import re
+from datetime import datetime, timedelta
 
+import made_up
 import pytest
 from made_up import A3, CPU, timed
 from published import all_reduce, inputs, night, product
@@ -66,7 +68,7 @@ def test_a_failure_stands_until_its_case_is_measured_again(tmp_path):
     night(tmp_path, *broken, failed(32, "untimed", "no device"), findings=[Finding("timeout", "error", "late")])
     night(tmp_path, product(64, 10.0), failed(128, "deferred", "out of time"))
     page = Written(tmp_path)
-    assert page.verdict == "No errors, 1 thing to look at"
+    assert page.verdict == "Needs attention: 1 error"
     assert re.search("timeout MatMulV2 .* 1 of 2 with an earlier value no result after", page.section("failures"))
     assert [m for m in (32, 64, 128, 256) if inputs(m) in page.section("failures")] == [128, 256]
     night(tmp_path, product(128, 20.0), product(256, 40.0))
@@ -138,3 +140,17 @@ def test_the_command_refuses_an_empty_store_a_directory_and_a_damaged_run(tmp_pa
     (tmp_path / "opledger-store/runs" / run_id / "findings.json").write_text("[{")
     result = opledger("report")
     assert result.status == 2 and run_id in result.err and not (tmp_path / "report.html").exists()
+
+
+def test_a_later_run_does_not_erase_the_nights_changes(tmp_path):
+    night(tmp_path, product(64, 30.0), findings=[Finding("change", "warning", "three times as slow")])
+    night(tmp_path, product(128, 20.0))
+    assert "three times as slow" in Written(tmp_path).section("attention")
+
+
+def test_a_stack_that_was_not_measured_lately_is_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(made_up, "new_run_id", lambda: f"{datetime.now() - timedelta(days=5):%Y%m%dT%H%M%S}000-abcdef")
+        night(tmp_path, product(64, 10.0), stack=CPU)
+    night(tmp_path, product(64, 10.0))
+    assert re.search("Not measured lately.*CPU_test.*days ago", Written(tmp_path).section("attention"))

@@ -59,6 +59,12 @@ def test_a_sound_database_passes_in_the_profilers_quoting_and_with_rows_that_awa
         ("RmsNorm", [row("4,64;;64", dtypes="DT_BF16;DT_UNDEFINED;DT_BF16")], "hole", 2),
         ("RmsNorm", [row("4,64;64", dtypes="FLOAT16;FLOAT16")], "dtype-spelling", 2),
         ("RmsNorm", [row("4,64;64", dtypes="DT_FLOAT;DT_FLOAT")], "dtype-spelling", 2),
+        (
+            "MatMulV2",
+            [["32,4096;32,4096", "FLOAT;FLOAT", "ND;ND", "4096,4096", "FLOAT", "ND", 33, ""]],
+            "transposed",
+            2,
+        ),
         ("RmsNorm", [row("4,64;64"), row("N/A")], "shape", 3),
         ("RmsNorm", [row("4,64;64", -3)], "duration", 2),
         ("RmsNorm", [row("4,64;64", "5,2")], "duration", 2),

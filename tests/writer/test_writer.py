@@ -126,6 +126,23 @@ def test_every_variant_of_a_kernel_that_the_simulator_never_opens_is_published(s
     assert [finding for finding in verify_tree(store.root) if finding.severity == "error"] == []
 
 
+def test_a_backward_product_does_not_answer_the_forward_one_of_its_shapes(store):
+    backward = Case.of("MatMulV2", parse_specs("bf16[32,4096]; bf16[32,4096]"), parse_specs("bf16[4096,4096]"))
+    record(store, A3, timed(case("MatMulV2", "bf16[32,4096]; bf16[32,4096]"), 2, source="profile"))
+    record(store, A3, timed(backward, 33, source="profile"))
+    assert "transposed" in checks(publish(store))
+    assert column(store, "MatMulV2", DURATIONS[1], A3) == [2]
+    assert {finding.severity for finding in verify_tree(store.root)} == {"info"}
+
+
+def test_a_damaged_manifest_is_named(store, opledger):
+    manifest = store.runs / record(store, A3, timed(case("SwiGlu", "bf16[4,64]"), 5)) / "manifest.json"
+    manifest.parent.mkdir(parents=True)
+    manifest.touch()
+    result = opledger("publish", "--store", store.root)
+    assert (result.status, f"{manifest} is damaged" in result.err) == (2, True)
+
+
 def test_a_row_without_shapes_is_left_out_because_the_simulator_raises_on_it(store):
     shapeless = Case.of("Add", from_cells("", "FLOAT", "ND"), from_cells("", "FLOAT", "ND"))
     record(store, A3, timed(shapeless, 5, source="profile"), timed(case("SwiGlu", "bf16[4,64]"), 5))

@@ -1,0 +1,60 @@
+"""What an import is held to: the stack that it is filed under, and what the hardware can do."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.core.errors import InputError, InvalidCase
+from opledger.core.finding import Finding
+from opledger.core.hardware import declared_peak, hardware_named
+from opledger.core.measurement import Measurement
+from opledger.core.stack import Stack
+
+# Protocol switches make a smaller message somewhat slower than a larger one, but not this much.
+_WAITING = 3
+
+
+def destination_findings(stack: Stack, grid: Sequence[int] | None) -> Iterator[Finding]:
+    """An import cannot be taken back, so a slip in --stack or --grid should show at once."""
+    known = hardware_named(stack.device)
+    if known and grid and tuple(grid[1:]) != known.grid[1:]:
+        raise InputError(f"the simulator lays {stack.device} out as {list(known.grid)}; leave --grid out")
+    if not known and stack.device.upper().startswith("ATLAS"):
+        message = (
+            "is none of the Atlas 800 A2 and A3 devices that opledger knows, so no peak is checked; is it misspelt?"
+        )
+        yield Finding("stack", "warning", message, stack.device)
+
+
+def doubted(measurements: Sequence[Measurement], stack: Stack) -> dict[int, str]:
+    """Why a capture's good measurements, by position, should not be published after all."""
+    good = {at: each.statistics.mean_us for at, each in enumerate(measurements) if each.statistics and not each.reason}
+    return dict(itertools.chain(_too_fast(measurements, good, stack), _waiting(measurements, good)))
+
+
+def _too_fast(measurements: Sequence[Measurement], times: dict[int, float], stack: Stack) -> Iterator[tuple[int, str]]:
+    if (peak := declared_peak(stack.device)) is None:
+        return
+    catalogue = load_catalogue()
+    for at, microseconds in times.items():
+        case = measurements[at].case
+        if operator := catalogue.get(case.kernel_type):
+            with suppress(InvalidCase):
+                if operator.flops(operator.complete(replace(case, outputs=()))) / microseconds / 1e6 > peak.tera_ops:
+                    yield at, f"implausible: faster than the device's peak of {peak.tera_ops:g} TOP/s"
+
+
+def _waiting(measurements: Sequence[Measurement], times: dict[int, float]) -> Iterator[tuple[int, str]]:
+    curves: dict[object, list[int]] = defaultdict(list)
+    for at in times:
+        if ranks := measurements[at].ranks:
+            curves[measurements[at].case.kernel_type, ranks].append(at)
+    for curve in curves.values():
+        fastest_larger = float("inf")
+        for at in sorted(curve, key=lambda at: -measurements[at].case.attrs["message_bytes"]):
+            if times[at] > _WAITING * fastest_larger:
+                yield at, f"mostly waiting: over {_WAITING} times slower than a larger message in the same group"
+            fastest_larger = min(fastest_larger, times[at])
