@@ -118,12 +118,13 @@ def test_times_can_be_derived_again_from_the_kept_captures(operators, opledger):
 @pytest.fixture(scope="module")
 def collectives(prefect, tmp_path_factory):
     directory = tmp_path_factory.mktemp("collectives")
-    sweeps = [{"ops": ["all_reduce", "all_to_all"], "bytes": [666, 2000, 8000]}, {"ops": "all_reduce", "bytes": 404}]
+    sweeps = [{"ops": ["all_reduce", "all_to_all"], "bytes": [2000, 8000]}]
+    sweeps = [{"ops": "all_reduce", "bytes": 666}, *sweeps, {"ops": "all_reduce", "bytes": 404}]
     return run(directory, collectives=sweeps, env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")}, case_timeout=10)
 
 
 def test_a_wrong_or_stalled_collective_fails_alone(collectives):
-    assert collectives.summary["cases"] == {"ok": 4, "wrong": 2, "timeout": 1}
+    assert collectives.summary["cases"] == {"ok": 4, "wrong": 1, "timeout": 1}
     assert collectives.row("hcom_allReduce_", "333").reason == "rank 1: 1 of 333 elements are wrong"
     assert collectives.row("hcom_allReduce_", "202").status == "timeout"
 

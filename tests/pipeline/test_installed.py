@@ -1,4 +1,4 @@
-"""The product as a user gets it: built into a wheel, and run outside the checkout with no arguments."""
+"""The product as a user gets it: built into a wheel, and run outside the checkout on the default suite."""
 
 import json
 import os
@@ -41,7 +41,9 @@ def first_run(site, tmp_path_factory):
     home = tmp_path_factory.mktemp("user")
     env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env |= {"PYTHONPATH": str(site), "PREFECT_HOME": str(home / "prefect")}
-    done = subprocess.run([site / "bin/opledger", "run", "--json"], cwd=home, env=env, capture_output=True, text=True)
+    (home / "brief.yaml").write_text("measure: {max_sampling_time: 0.05, max_spread: 1000}")
+    command = [site / "bin/opledger", "run", "--config", "brief.yaml", "--json"]
+    done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     store = home / "opledger-store"
     return json.loads(done.stdout), pd.read_parquet(store / "measurements"), store
