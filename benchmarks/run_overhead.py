@@ -2,7 +2,7 @@
 
 Each is a whole `opledger run` flow into an empty store, timed from reading the suite to the published database. A
 flow of one case comes first, so that Prefect's start-up is left aside. Time in the worker is the supervisor's own
-count, from starting a worker to its exit. The short-lived worker that describes the host counts as outside.
+count, from starting a worker to its exit, and that of the worker which first describes the host, timed apart.
 """
 
 import json
@@ -15,6 +15,7 @@ import yaml
 
 from opledger.flows.server import prefect_api
 from opledger.tasks.request import Request
+from opledger.tasks.survey import survey
 
 FEW, MANY = 1000, 3000
 
@@ -46,7 +47,11 @@ def main() -> None:
         with prefect_api():
             timed_run(Path(scratch, "first"), 1, [0])
             whole, in_worker = timed_run(Path(scratch, "few"), FEW, [0])
-            print(f"{FEW} cases: {whole:.1f} s, of which {1 - in_worker / whole:.1%} outside the worker", flush=True)
+            start = time.perf_counter()
+            survey(Request(scratch, Path(scratch, "few/config.yaml")).target)
+            describing = time.perf_counter() - start
+            print(f"{FEW} cases: {whole:.1f} s, with {in_worker:.1f} s measuring and {describing:.1f} s describing")
+            print(f"outside the worker: {1 - (in_worker + describing) / whole:.1%}", flush=True)
             one, two = (timed_run(Path(scratch, str(len(each))), MANY, each)[0] for each in ([0], [0, 1]))
     print(f"cases a minute: {MANY / one * 60:.0f} with one worker, {MANY / two * 60:.0f} with two ({one / two:.2f}x)")
 

@@ -39,7 +39,7 @@ def script() -> None:
     try:
         main()
     except SystemExit as ending:
-        # At exit Prefect waits without limit to hand its events to a server, which Ctrl-C may have ended with us.
+        # At exit Prefect waits without limit to hand its events to a server that may have gone away.
         sys.stdout.flush()
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [ending.code or 0])
         deadline.daemon = True

@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from subprocess import Popen
+from typing import Any
 from urllib.parse import urlsplit
 
 from opledger.core.errors import OpledgerError
@@ -49,30 +51,48 @@ def prefect_api() -> Iterator[None]:
         return
     server = SubprocessASGIServer()
     settings.home.mkdir(parents=True, exist_ok=True)
-    try:
-        # Two first starts would both migrate the database.
-        with (settings.home / "opledger-start.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            server.start()
-    except RuntimeError as error:
-        server.stop()
-        raise OpledgerError(f"Prefect's embedded server did not start: {error} Try an empty PREFECT_HOME.") from error
-    assert server.server_process
-    with ending_with_us(server.server_process.pid):
+    with ExitStack() as stack:
         try:
+            # Two first starts would both migrate the database.
+            with (settings.home / "opledger-start.lock").open("w") as lock, _started_apart(stack):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                server.start()
             with run_logs():
                 yield
+        except RuntimeError as error:
+            if server.running:
+                raise
+            message = f"Prefect's embedded server did not start: {error} Try an empty PREFECT_HOME."
+            raise OpledgerError(message) from error
         finally:
-            if server.server_process and server.server_process.poll() is None:
-                _flush_records()
+            _flush_records()
             server.stop()
+
+
+@contextmanager
+def _started_apart(stack: ExitStack) -> Iterator[None]:
+    """Puts each process that the block starts into a session of its own, for which Prefect has no option.
+
+    Ctrl-C reaches a whole process group. With its server gone, Prefect would wait for ever to report the interruption.
+    """
+
+    def start(*arguments: Any, **options: Any) -> Any:
+        process = Popen(*arguments, **options, start_new_session=True)
+        stack.enter_context(ending_with_us(process.pid))
+        return process
+
+    vars(subprocess)["Popen"] = start
+    try:
+        yield
+    finally:
+        vars(subprocess)["Popen"] = Popen
 
 
 @contextmanager
 def ending_with_us(pid: int) -> Iterator[None]:
     """If this process is killed inside the block, that one is terminated."""
     command = [sys.executable, "-c", _WATCHDOG, str(pid)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+    with Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
         try:
             yield
         finally:

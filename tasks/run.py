@@ -100,7 +100,7 @@ class Run:
     def add(self, attempt: Attempt) -> None:
         self.directory.keep(attempt.case_id, attempt.files)
         attempt = replace(attempt, files={})
-        self.directory.append_to_journal(asdict(attempt))
+        self.directory.append_to_journal(vars(attempt))
         self.attempts[attempt.case_id].append(attempt)
         self.show_progress()
 

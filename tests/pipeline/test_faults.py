@@ -60,13 +60,15 @@ def test_the_other_cases_survive_in_a_whole_database(stricken):
 def test_an_interrupted_run_leaves_no_process_and_resumes_with_what_is_missing(prefect, opledger, tmp_path, ending):
     cluster = {"device": "cpu", "env": {"CUES": str(tmp_path)}}
     options = run_options(tmp_path, [add(100), faulty("WaitsForCue")], cluster=cluster)
-    with subprocess.Popen([*COMMAND, "run", *options], stderr=subprocess.PIPE, start_new_session=True) as run:
+    # On the embedded server, which is one more process that must end.
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    with subprocess.Popen([*COMMAND, "run", *options], stderr=subprocess.PIPE, env=env, start_new_session=True) as run:
         try:
             ranks = wait_for(lambda: waiting_ranks(tmp_path), "both ranks")
             family = psutil.Process(run.pid).children(recursive=True)
         finally:
             os.killpg(run.pid, ending)
-        assert b"Traceback" not in run.stderr.read()
+        assert b"prefect" not in run.stderr.read().lower()
     assert run.returncode == (130 if ending == signal.SIGINT else -ending)
     assert set(ranks) <= set(family)
     wait_for(lambda: not living(family), "the run's processes to end", 30)
