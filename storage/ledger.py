@@ -19,6 +19,8 @@ from opledger.storage.files import replacing
 from opledger.storage.store import Store
 
 FORMAT_VERSION = 1
+# Rows that are held as Python objects at one time.
+_CHUNK = 10_000
 _VERSION_KEY = b"opledger.format_version"
 
 
@@ -55,7 +57,8 @@ def to_table(stack: Stack, run_id: str, measurements: Sequence[Measurement], pro
         "grid": ",".join(map(str, provenance.grid)),
         "opledger_version": version("opledger"),
     }
-    return pa.Table.from_pylist([shared | _row(measurement) for measurement in measurements], SCHEMA)
+    chunks = (measurements[start : start + _CHUNK] for start in range(0, len(measurements) or 1, _CHUNK))
+    return pa.concat_tables(pa.Table.from_pylist([shared | _row(each) for each in chunk], SCHEMA) for chunk in chunks)
 
 
 def _row(measurement: Measurement) -> dict[str, Any]:

@@ -32,7 +32,6 @@ from opledger.tasks.imports import earlier_imports, importing, record_import
 
 _FAMILY_GRIDS = {"ATLAS_800_A3": (48, 8, 2), "ATLAS_800_A2": (128, 8)}
 
-_CHUNK = 10_000
 # Earlier times come from a device's own clock, which starts at boot.
 _YEAR_2001_NS = 10**18
 
@@ -109,8 +108,7 @@ def import_capture(
                 result.already_imported.append(str(capture))
                 continue
             provenance = _provenance(capture, stack, grid, result.findings)
-            for start in range(0, len(measurements), _CHUNK):
-                tables.append(ledger.to_table(stack, run_id, measurements[start : start + _CHUNK], provenance))
+            tables.append(ledger.to_table(stack, run_id, measurements, provenance))
             receipts.append(_Receipt(str(capture), identity, any(measurement.ranks for measurement in measurements)))
             _count(result, capture, measurements)
         if receipts:

@@ -36,7 +36,6 @@ _COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
     "database": ("MicroBench ", "Average "),
     "profile": ("Profiling Average ",),
 }
-_CHUNK = 10_000
 
 
 @dataclass
@@ -89,12 +88,9 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
         result.unpublishable.update(measurement.reason for measurement in measurements if measurement.reason)
         result.findings += _faults(directory)
         result.findings += adopt_rules(store.rules(stack), stack, database.mapping, str(directory / FILE_NAME))
-        parts = (
-            ledger.to_table(stack, result.run_id, measurements[start : start + _CHUNK], Provenance(grid=grid))
-            for start in range(0, len(measurements) or 1, _CHUNK)
-        )
+        rows = ledger.to_table(stack, result.run_id, measurements, Provenance(grid=grid))
         manifest = result.to_json() | {"database": digests, "collected_ns": collected_ns}
-        record_import(store, stack, result.run_id, manifest, pa.concat_tables(parts))
+        record_import(store, stack, result.run_id, manifest, rows)
     return result
 
 

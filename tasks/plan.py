@@ -20,9 +20,6 @@ from opledger.tasks.remeasure import database_cases
 from opledger.tasks.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.survey import Reach
 
-# The share of a device's memory that one case may take.
-_USABLE_MEMORY = 0.8
-
 # Why a case is measured, most pressing first. An incremental run leaves out the fresh ones.
 Need = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
 
@@ -185,7 +182,7 @@ class _Planner:
                 f"needs {size} ranks{where}, and the cluster has {len(self._reach.ranks)} devices",
                 share,
             )
-        usable = _USABLE_MEMORY * self._reach.memory_bytes / min(size, self._reach.ranks_sharing_memory)
+        usable = self._reach.usable_bytes(size)
         skip = f"too large: needs about {footprint / 2**30:.1f} GiB of memory, and {usable / 2**30:.1f} are to spare"
         self._cases[case.id] = replace(planned, ranks=ranks, share=share, skip=skip if footprint > usable else "")
 

@@ -18,6 +18,9 @@ from opledger.tasks.config import Target
 
 Facts = Mapping[str, Any]
 
+# The share of a device's memory that one case may take.
+_USABLE_MEMORY = 0.8
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -28,6 +31,10 @@ class Reach:
     ranks: frozenset[int]
     memory_bytes: float = math.inf
     ranks_sharing_memory: int = 1
+
+    def usable_bytes(self, group_size: int) -> float:
+        """The memory that each rank of a group may take."""
+        return _USABLE_MEMORY * self.memory_bytes / min(group_size, self.ranks_sharing_memory)
 
 
 @dataclass

@@ -28,7 +28,6 @@ from opledger.tasks.survey import Reach, Site
 from opledger.tasks.validate_rows import row_latencies
 
 MAX_LAUNCHES = 100_000
-_USABLE_MEMORY = 0.8
 _NOISY_SPREAD = 0.1
 
 
@@ -188,7 +187,7 @@ def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, reach
         spec.nbytes * (count if slot else 1) for case, count in counts.items() for slot, spec in enumerate(case.inputs)
     )
     working = max((catalogue[c.kernel_type].footprint(c) for c in counts if c.kernel_type in catalogue), default=0)
-    usable = _USABLE_MEMORY * reach.memory_bytes / min(ranks, reach.ranks_sharing_memory)
+    usable = reach.usable_bytes(ranks)
     if held + working > usable:
         raise OpledgerError(
             f"{name} needs about {(held + working) / 2**30:.1f} GiB on each device for its layers' weights, "
