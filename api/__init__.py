@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opledger.core.errors import InputError, OpledgerError
-    from opledger.storage.lookup import Answer, Database, Row
-    from opledger.storage.lookup_table import NotMeasured
+    from opledger.simulators.tensorcast.lookup.api import Answer, Database, Row
+    from opledger.simulators.tensorcast.lookup.table import NotMeasured
 
 __all__ = ["Answer", "Database", "InputError", "NotMeasured", "OpledgerError", "Row"]
 
 _HOMES = {
     **dict.fromkeys(["InputError", "OpledgerError"], "core.errors"),
-    **dict.fromkeys(["Answer", "Database", "Row"], "storage.lookup"),
-    "NotMeasured": "storage.lookup_table",
+    **dict.fromkeys(["Answer", "Database", "Row"], "simulators.tensorcast.lookup.api"),
+    "NotMeasured": "simulators.tensorcast.lookup.table",
 }
 
 

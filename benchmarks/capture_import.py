@@ -40,10 +40,11 @@ print(time.perf_counter() - started)
 IMPORT_CALL = f"""
 import sys, time, pathlib, pandas
 from opledger.core.stack import Stack
+from opledger.storage.location import store_at
 from opledger.storage.store import Store
-from opledger.tasks.import_capture import import_capture
+from opledger.tasks.importing.capture import import_capture
 started = time.perf_counter()
-import_capture(Store.at(sys.argv[2]), Stack.parse("{STACK}"), pathlib.Path(sys.argv[1]))
+import_capture(store_at(sys.argv[2]), Stack.parse("{STACK}"), pathlib.Path(sys.argv[1]))
 print(time.perf_counter() - started)
 """
 

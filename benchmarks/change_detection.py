@@ -17,20 +17,21 @@ from collections import Counter, defaultdict
 import numpy as np
 import pyarrow as pa
 
-from opledger.collectors.attempt import Attempt
+from opledger.collectors.launch.attempt import Attempt
 from opledger.core.case import Case
 from opledger.core.measurement import Measurement, Provenance
 from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
 from opledger.core.tensors import TensorSpec
 from opledger.storage import ledger
+from opledger.storage.location import store_at
 from opledger.storage.store import Store
-from opledger.tasks.check import Limits
-from opledger.tasks.economy.curves import Curves
-from opledger.tasks.economy.past import read_pasts
-from opledger.tasks.economy.review import Background, Review, history_finding
-from opledger.tasks.economy.settings import History
-from opledger.tasks.plan import Planned
+from opledger.tasks.checking.attempts import Limits
+from opledger.tasks.checking.curves import Curves
+from opledger.tasks.checking.history import read_pasts
+from opledger.tasks.checking.review import Background, Review, history_finding
+from opledger.tasks.config import History
+from opledger.tasks.planning.plan import Planned
 
 STACK = Stack.parse("CPU_made_up/pytorch/torch2.13.0")
 SHARD = 1000
@@ -55,7 +56,7 @@ def main() -> None:
     true_us = np.exp(random.uniform(1, 8, count))
 
     with tempfile.TemporaryDirectory() as directory:
-        store, seen = Store.at(directory), Statistics.of([1.0])
+        store, seen = store_at(directory), Statistics.of([1.0])
         rows = [Measurement(case, "ok", 0, statistics=seen, timing="event", operator_version=1) for case in cases]
         template = ledger.to_table(STACK, "", rows, Provenance())
         reading = []

@@ -17,12 +17,12 @@ from pathlib import Path
 import pandas as pd
 from synthetic_ledger import Timing, cases, record_night, timed_publication
 
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 
 def compare(rows: int, repeats: int) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
-        store = Store.at(Path(scratch, "store"))
+        store = store_at(Path(scratch, "store"))
         record_night(store, 0, cases(rows), part_rows=16_000)
         ours, theirs = [], []
         for _ in range(repeats):

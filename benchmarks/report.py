@@ -28,9 +28,10 @@ from opledger.core.statistics import Statistics
 from opledger.core.tensors import TensorSpec
 from opledger.storage import ledger
 from opledger.storage.columns import with_columns
+from opledger.storage.location import store_at
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 STACK = Stack.parse("ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5")
 PARTS = 10
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("--nights", type=int, default=365)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        store, page = Store.at(Path(scratch, "store")), Path(scratch, "report.html")
+        store, page = store_at(Path(scratch, "store")), Path(scratch, "report.html")
         fill(store, every_row(arguments.rows), arguments.nights)
         print(f"{arguments.rows:,} rows, {arguments.nights} nights")
         start = time.perf_counter()

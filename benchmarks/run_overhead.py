@@ -14,8 +14,8 @@ from pathlib import Path
 import yaml
 
 from opledger.flows.server import prefect_api
-from opledger.tasks.request import Request
-from opledger.tasks.survey import survey
+from opledger.tasks.cluster.survey import survey
+from opledger.tasks.running.request import Request
 
 FEW, MANY = 1000, 3000
 

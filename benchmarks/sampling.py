@@ -13,7 +13,7 @@ import sys
 import numpy as np
 import pandas as pd
 
-from opledger.tasks.economy.refiner import Refiner
+from opledger.tasks.planning.refiner import Refiner
 
 
 def cost_and_error(surface: pd.DataFrame, measured: np.ndarray) -> tuple[float, float]:

@@ -35,11 +35,12 @@ KERNELS = {
 # pyarrow loads pandas on first use, and the catalogue is imported on first use. Both belong to start-up.
 PUBLISH = """
 import json, re, sys, time, pandas
-from opledger.storage.store import Store
-from opledger.tasks.publish import publish, references
+from opledger.storage.location import store_at
+from opledger.simulators.tensorcast.database.writer import references
+from opledger.tasks.publishing.publish import publish
 references()
 started, used = time.perf_counter(), time.process_time()
-rows = sum(publish(Store.at(sys.argv[1])).rows.values())
+rows = sum(publish(store_at(sys.argv[1])).rows.values())
 seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - used
 peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 print(json.dumps([seconds, cpu_seconds, peak_kib / 1024, rows]))

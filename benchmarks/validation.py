@@ -19,9 +19,9 @@ from typing import Any
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.stack import Stack
-from opledger.storage.database_reader import Database
-from opledger.tasks.demand import demand_of, read_trace
-from opledger.tasks.validate_rows import row_latencies
+from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.simulators.tensorcast.traces import demand_of, read_trace
 
 
 def opledger(*arguments: object) -> Any:

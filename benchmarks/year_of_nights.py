@@ -19,6 +19,7 @@ from synthetic_ledger import STACK, Timing, cases, record_night, timed_publicati
 
 from opledger.storage import snapshots
 from opledger.storage.latest import latest
+from opledger.storage.location import store_at
 from opledger.storage.store import Store
 
 
@@ -39,7 +40,7 @@ def main() -> None:
     arguments = parser.parse_args()
     table, results = cases(arguments.cases), []
     with tempfile.TemporaryDirectory() as scratch:
-        store = Store.at(Path(scratch, "store"))
+        store = store_at(Path(scratch, "store"))
         for night in range(1, arguments.nights + 1):
             timed = night in (30, arguments.nights)
             if timed:

@@ -51,12 +51,12 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Record a profiler capture in the ledger, or adopt an existing database."""
-    from opledger.storage.mapping import FILE_NAME
-    from opledger.storage.store import Store
-    from opledger.tasks.import_capture import import_capture
-    from opledger.tasks.import_database import import_database
+    from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+    from opledger.storage.location import store_at
+    from opledger.tasks.importing.capture import import_capture
+    from opledger.tasks.importing.database import import_database
 
-    named, axes, opened = Stack.parse(stack), _grid(grid) if grid else None, Store.at(store)
+    named, axes, opened = Stack.parse(stack), _grid(grid) if grid else None, store_at(store)
     # A stack's own directory, its mapping, or the root of a tree of databases.
     candidates = (path.parent if path.name == FILE_NAME else path, path / str(named))
     database = next((directory for directory in candidates if (directory / FILE_NAME).is_file()), None)

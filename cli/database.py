@@ -10,7 +10,7 @@ from opledger.cli.output import log, out, print_findings, print_json, print_tabl
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import passed
 from opledger.core.stack import Stack
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 commands = typer.Typer()
 
@@ -18,12 +18,12 @@ commands = typer.Typer()
 @commands.command()
 def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
     """Regenerate every stack's database from the ledger. With --config, also prune as its `keep` says."""
-    from opledger.tasks import publish as publishing
     from opledger.tasks.config import Configuration
-    from opledger.tasks.run import interrupted_runs
+    from opledger.tasks.publishing import publish as publishing
+    from opledger.tasks.running.run import interrupted_runs
 
     keep = Configuration.load(config).config.keep if config else None
-    opened = Store.at(store)
+    opened = store_at(store)
     for run in interrupted_runs(opened):
         run.record_journaled()
         run.close()
@@ -55,7 +55,7 @@ def rollback(
     """Go back to an earlier snapshot."""
     from opledger.storage import snapshots
 
-    opened = Store.at(store)
+    opened = store_at(store)
     current = snapshots.current(opened) if list_only else snapshots.roll_back(opened, to)
     if as_json:
         print_json({"ok": True, "snapshot": current, "history": snapshots.history(opened)})
@@ -72,11 +72,11 @@ def rollback(
 @commands.command()
 def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
     """Print a stack's op_mapping.yaml."""
-    from opledger.storage.mapping import FILE_NAME, render
-    from opledger.storage.mapping_checks import contract_findings
-    from opledger.tasks.publish import current_mapping
+    from opledger.simulators.tensorcast.database.writer import current_mapping
+    from opledger.simulators.tensorcast.mapping.checks import contract_findings
+    from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, render
 
-    content = current_mapping(Store.at(store), Stack.parse(stack))
+    content = current_mapping(store_at(store), Stack.parse(stack))
     if as_json:
         print_json(content)
     else:
@@ -93,6 +93,6 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Find what would make the simulator misread a database, ours or not."""
-    from opledger.storage.verify import verify_tree
+    from opledger.simulators.tensorcast.database.verify import verify_tree
 
     report_findings(verify_tree(directory), as_json)

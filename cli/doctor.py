@@ -7,7 +7,7 @@ import typer
 from opledger.cli.options import DEFAULT_STORE, AnyStackOption, ClusterOption, ConfigOption, JsonOption, StoreOption
 from opledger.cli.output import out, print_json, print_table, report_findings
 from opledger.core.finding import passed
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 commands = typer.Typer()
 
@@ -20,8 +20,8 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Report each cluster's devices and versions, and what would stop a run."""
+    from opledger.tasks.cluster.doctor import examine
     from opledger.tasks.config import Configuration
-    from opledger.tasks.doctor import examine
 
     reports = [examine(target) for target in Configuration.load(config).select(cluster, stack)]
     findings = [finding for _, found in reports for finding in found]
@@ -43,9 +43,9 @@ def derive(
     as_json: JsonOption = False,
 ) -> None:
     """Derive a profiled run's times again from its kept captures, beside those in the ledger."""
-    from opledger.tasks.derive import derive_again
+    from opledger.tasks.running.derive import derive_again
 
-    rows = derive_again(Store.at(store), run_id)
+    rows = derive_again(store_at(store), run_id)
     if as_json:
         print_json({"run_id": run_id, "cases": rows})
     else:

@@ -22,11 +22,11 @@ def accept(
     as_json: JsonOption = False,
 ) -> None:
     """Publish values that were held back as suspect. Without ids, --operator or --all, list them."""
-    from opledger.storage.store import Store
-    from opledger.tasks.economy import accept as accepting
-    from opledger.tasks.publish import publish
+    from opledger.storage.location import store_at
+    from opledger.tasks.checking import accept as accepting
+    from opledger.tasks.publishing.publish import publish
 
-    opened = Store.at(store)
+    opened = store_at(store)
     held = accepting.held_back(opened, stack, case_ids or (), operator or ())
     publication = None
     if held and (case_ids or operator or everything):

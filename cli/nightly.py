@@ -14,7 +14,7 @@ from opledger.cli.output import log, out, print_json
 from opledger.core.errors import InputError
 
 if TYPE_CHECKING:
-    from opledger.tasks.nightly import Setup
+    from opledger.tasks.nightly.setup import Setup
 
 commands = typer.Typer()
 
@@ -121,7 +121,7 @@ def serve(
 
 
 def _setup(config: Path | None, store: str | None) -> "Setup":
-    from opledger.tasks.nightly import Setup
+    from opledger.tasks.nightly.setup import Setup
 
     if config is None and not _DEFAULT_CONFIG.exists():
         raise InputError(f"there is no {_DEFAULT_CONFIG} here; `opledger init` writes one, and --config names another")

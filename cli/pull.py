@@ -21,7 +21,7 @@ def pull(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a stack's database to this host, verified, and print the path for the simulator."""
-    from opledger.tasks import pull as pulling
+    from opledger.tasks.publishing import pull as pulling
 
     parsed = Stack.parse(stack)
     pulled = pulling.pull(store, parsed, directory, snapshot)

@@ -46,7 +46,7 @@ def run(
     # The imports below take seconds, which count against the budget.
     started = time.monotonic()
     from opledger.flows.server import prefect_api
-    from opledger.tasks.request import Request
+    from opledger.tasks.running.request import Request
 
     request = Request(store, config, cluster, stack, suite, trace, operator, budget, incremental, started)
     request.store.runs.mkdir(parents=True, exist_ok=True)
@@ -90,11 +90,11 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """List the cases that a run would measure. With --stack, no device is needed."""
-    from opledger.tasks.begin import is_measured, with_needs
-    from opledger.tasks.economy.past import read_pasts
-    from opledger.tasks.plan import make_plan
-    from opledger.tasks.request import Request
-    from opledger.tasks.survey import assumed_reach, survey
+    from opledger.tasks.checking.history import read_pasts
+    from opledger.tasks.cluster.survey import assumed_reach, survey
+    from opledger.tasks.planning.plan import make_plan
+    from opledger.tasks.running.begin import is_measured, with_needs
+    from opledger.tasks.running.request import Request
 
     request = Request(store, config, cluster, stack, suite, trace, operator)
     site = None if request.target.cluster.stack else survey(request.target)

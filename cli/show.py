@@ -13,7 +13,7 @@ from opledger.cli.output import out, print_json, print_table
 from opledger.core.errors import InputError
 
 if TYPE_CHECKING:
-    from opledger.tasks.diff import Diff
+    from opledger.tasks.comparing.diff import Diff
 
 commands = typer.Typer()
 
@@ -38,17 +38,17 @@ def diff(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two snapshots, stacks or database directories."""
-    from opledger.storage.lookup_tables import Tables
-    from opledger.storage.store import Store
-    from opledger.tasks.demand import read_trace
-    from opledger.tasks.diff import MIN_CHANGE, compare, failures
-    from opledger.tasks.diff_sides import pairs, side_named
+    from opledger.simulators.tensorcast.lookup.tables import Tables
+    from opledger.simulators.tensorcast.traces import read_trace
+    from opledger.storage.location import store_at
+    from opledger.tasks.comparing.diff import MIN_CHANGE, compare, failures
+    from opledger.tasks.comparing.diff_sides import pairs, side_named
 
     threshold = None if fail_above is None else _fraction("--fail-above", fail_above)
     floor = MIN_CHANGE if threshold is None else min(MIN_CHANGE, threshold)
     floor = floor if min_change is None else _fraction("--min-change", min_change)
     traces = [read_trace(path) for path in trace or ()]
-    opened = Store.at(store)
+    opened = store_at(store)
     sides = [side_named(text, opened) for text in (old, new)]
     before, after = (side.narrowed(stack) if stack else side for side in sides)
     diffs = [
@@ -129,14 +129,14 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write one self-contained HTML page on the state of a store."""
-    from opledger.storage.store import Store
-    from opledger.tasks.demand import read_trace
-    from opledger.tasks.diff_sides import side_named
+    from opledger.simulators.tensorcast.traces import read_trace
+    from opledger.storage.location import store_at
+    from opledger.tasks.comparing.diff_sides import side_named
     from opledger.tasks.report.page import Page
 
     if output.is_dir():
         raise InputError(f"--output {output} is a directory; name a file, such as {output / 'report.html'}")
-    opened = Store.at(store)
+    opened = store_at(store)
     page = Page.of(opened, (), side_named(against, opened) if against else None, [read_trace(t) for t in trace or ()])
     if not page.stacks:
         raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
@@ -172,13 +172,13 @@ def query(
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     from opledger.core.collective import KERNEL_TYPES, OPS
-    from opledger.storage.lookup import Database
-    from opledger.storage.lookup_rows import label
-    from opledger.storage.lookup_table import NotMeasured
-    from opledger.storage.store import Store
-    from opledger.tasks.diff_sides import side_named
+    from opledger.simulators.tensorcast.lookup.api import Database
+    from opledger.simulators.tensorcast.lookup.rows import label
+    from opledger.simulators.tensorcast.lookup.table import NotMeasured
+    from opledger.storage.location import store_at
+    from opledger.tasks.comparing.diff_sides import side_named
 
-    side = side_named(database, Store.at(store))
+    side = side_named(database, store_at(store))
     side = side.narrowed(stack) if stack else side
     if len(side.stacks) > 1:
         raise InputError(f"{side.origin} holds several stacks; choose with --stack from {', '.join(side.stacks)}")

@@ -19,7 +19,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import passed
 
 if TYPE_CHECKING:
-    from opledger.tasks.validate import Validation
+    from opledger.tasks.comparing.validate import Validation
 
 _SHOWN_KERNELS = 8
 
@@ -45,9 +45,9 @@ def validate(
 ) -> None:
     """Run a trace's kernels back to back, and compare the time with the sum of the database's rows."""
     from opledger.documents.durations import seconds
-    from opledger.tasks import validate as validating
-    from opledger.tasks.request import Request
-    from opledger.tasks.survey import survey
+    from opledger.tasks.cluster.survey import survey
+    from opledger.tasks.comparing import validate as validating
+    from opledger.tasks.running.request import Request
 
     try:
         replay_seconds = seconds(duration)

@@ -13,8 +13,8 @@ from opledger.core.errors import OpledgerError
 from opledger.flows.collect import collect_stack
 from opledger.flows.liveness import heartbeats, tied_to_worker
 from opledger.flows.logs import run_logs
-from opledger.tasks.nightly import TRANSIENT, Setup, begun, salvage
-from opledger.tasks.request import Request, Summary
+from opledger.tasks.nightly.setup import TRANSIENT, Setup, begun, salvage
+from opledger.tasks.running.request import Request, Summary
 
 RUN_LABEL = "opledger.run-id"
 UNREACHABLE = "Unreachable"

@@ -5,9 +5,9 @@ from contextlib import closing
 from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.economy.schedule import last_moment, scheduled
-from opledger.tasks.measure import method_for
-from opledger.tasks.request import Request, Summary, conclude
+from opledger.tasks.cluster.devices import method_for
+from opledger.tasks.running.request import Request, Summary, conclude
+from opledger.tasks.running.schedule import last_moment, scheduled
 
 
 def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:

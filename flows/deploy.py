@@ -22,7 +22,7 @@ from opledger.documents.strict_yaml import Document
 from opledger.flows.cluster import collect
 from opledger.flows.nightly import nightly
 from opledger.flows.server import NO_TELEMETRY
-from opledger.tasks.nightly import Setup
+from opledger.tasks.nightly.setup import Setup
 
 # They mark what a later `opledger deploy` may remove.
 _TAG, _POOL_DESCRIPTION = "opledger", "Made by `opledger deploy`."

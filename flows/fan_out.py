@@ -22,7 +22,7 @@ from prefect.states import Cancelling, Crashed
 from opledger.flows.cluster import RUN_LABEL, UNREACHABLE, collect
 from opledger.flows.liveness import HEARTBEAT_LABEL
 from opledger.tasks.config import Target
-from opledger.tasks.nightly_summary import Collection
+from opledger.tasks.nightly.summary import Collection
 
 log = logging.getLogger(__name__)
 

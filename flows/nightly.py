@@ -16,8 +16,8 @@ from opledger.flows.fan_out import collect_all
 from opledger.flows.liveness import tied_to_worker
 from opledger.flows.logs import run_logs
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.nightly import TRANSIENT, Setup, open_store, read_collection, write_night_report
-from opledger.tasks.nightly_summary import Night
+from opledger.tasks.nightly.setup import TRANSIENT, Setup, open_store, read_collection, write_night_report
+from opledger.tasks.nightly.summary import Night
 
 log = logging.getLogger(__name__)
 

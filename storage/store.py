@@ -1,19 +1,16 @@
 """Where things are in a store, and what differs when machines share one."""
 
-import re
 import shutil
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from opledger.core.errors import InputError, OpledgerError
+from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage.files import locked
 
 History = list[dict[str, str]]
-
-_S3_URL = re.compile(r"s3://[\w.-]{3,255}(/(?!\.\.?(/|$))[\w.+=, -]+)*")
 
 
 class StoreUnreachable(OpledgerError):
@@ -24,45 +21,11 @@ class Overtaken(OpledgerError):
     """Another machine changed something in a shared store after this one had read it."""
 
 
-def checked_location(location: str | Path) -> str:
-    """An absolute directory or a URL, safe to log. A refused URL is not repeated, because it may hold a secret."""
-    if not (text := str(location)):
-        raise InputError("the store's location is empty; name a directory or s3://BUCKET/PREFIX")
-    # pathlib turns s3://bucket into s3:/bucket, which must not become a directory.
-    if "://" not in text and not text.lower().startswith("s3:"):
-        return str(Path(text).expanduser().absolute())
-    if re.search(r"[@?#]|://.*:", text):
-        raise InputError(
-            "a store's URL must not hold credentials, options or a server's address; "
-            "set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL instead"
-        )
-    if not _S3_URL.fullmatch(text.rstrip("/")):
-        raise InputError("a store is a directory or s3://BUCKET/PREFIX, with letters, digits and _ . + - in its names")
-    return text.rstrip("/")
-
-
-def is_url(location: str) -> bool:
-    """For what `checked_location` returned."""
-    return location.startswith("s3://")
-
-
 @dataclass(frozen=True)
 class Store:
     """A store in a directory. For one in a bucket, `root` is this machine's working copy."""
 
     root: Path
-
-    @staticmethod
-    def at(location: str | Path) -> "Store":
-        checked = checked_location(location)
-        if is_url(checked):
-            from opledger.storage.remote.shared_store import SharedStore
-
-            return SharedStore(checked)
-        root = Path(checked)
-        if root.exists() and not root.is_dir():
-            raise InputError(f"--store {location} is a file; name a directory")
-        return Store(root)
 
     @property
     def location(self) -> str:

@@ -15,7 +15,6 @@ from opledger.core.errors import InputError
 from opledger.core.stack import DeviceKind, Stack, is_safe_name
 from opledger.documents.durations import Duration
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
-from opledger.tasks.economy.settings import History
 
 
 def _stack_name(text: str) -> str:
@@ -132,6 +131,15 @@ class Cluster(Environment):
     measure: Measuring = Measuring()
     collect: Collecting = Collecting()
     work_pool: _Pool | None = None
+
+
+class History(Schema):
+    """The `history` key. docs/history.md and docs/economy.md describe each setting."""
+
+    check: bool = True
+    min_change: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    max_age: Duration = 30 * 86400.0
+    canary: Annotated[float, Field(ge=0, le=1)] = 0.05
 
 
 class Keep(Schema):

@@ -7,8 +7,10 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import quote
 
-from opledger.tasks import begin, measure, publish, survey
-from opledger.tasks.run import Run
+from opledger.tasks.cluster import survey
+from opledger.tasks.publishing import publish
+from opledger.tasks.running import begin, measure
+from opledger.tasks.running.run import Run
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -7,10 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from posixpath import normpath
 
+from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.storage import snapshots
-from opledger.storage.lookup_tables import Tables
 from opledger.storage.store import Store
-from opledger.tasks.diff_sides import Side, snapshot_names
+from opledger.tasks.comparing.diff_sides import Side, snapshot_names
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from opledger.core.collective import OPS, Collective
+from opledger.simulators.tensorcast.lookup.rows import label, outline
+from opledger.simulators.tensorcast.lookup.table import Table, is_count
 from opledger.storage.columns import Integers
-from opledger.storage.lookup_rows import label, outline
-from opledger.storage.lookup_table import Table, is_count
-from opledger.tasks.diff import matched_rows
+from opledger.tasks.comparing.diff import matched_rows
 from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 
 MAX_CURVES = 1000

@@ -18,13 +18,13 @@ import jinja2
 from opledger.core.finding import Finding, passed
 from opledger.core.measurement import FAILURES
 from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.lookup.tables import Tables, stack_directories
+from opledger.simulators.tensorcast.traces import Trace
 from opledger.storage import ledger, snapshots
 from opledger.storage.files import replacing
-from opledger.storage.lookup_tables import Tables, stack_directories
 from opledger.storage.runs import run_directories
 from opledger.storage.store import Store
-from opledger.tasks.demand import Trace
-from opledger.tasks.diff_sides import Side
+from opledger.tasks.comparing.diff_sides import Side
 from opledger.tasks.report.attention import Concern, concerns_of, reported_runs, same_night, stack_findings
 from opledger.tasks.report.baseline import baseline_of
 from opledger.tasks.report.history import PastRun, past_runs

@@ -11,13 +11,13 @@ import pandas as pd
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import Peak, declared_peak
 from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.lookup.tables import Tables
+from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.pricing import priced_calls
+from opledger.simulators.tensorcast.traces import Trace
 from opledger.storage.latest import latest
-from opledger.storage.lookup_tables import Tables
-from opledger.storage.mapping import kernels_of, queried_entries
 from opledger.storage.store import Store
-from opledger.tasks.demand import Trace
-from opledger.tasks.diff import Diff, compare
-from opledger.tasks.diff_trace import priced_calls
+from opledger.tasks.comparing.diff import Diff, compare
 from opledger.tasks.report.baseline import Baseline
 from opledger.tasks.report.curves import charts_of, curves_of
 from opledger.tasks.report.history import PastRun, history_charts

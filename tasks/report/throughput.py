@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from opledger.core.collective import OPS
 from opledger.core.hardware import Peak
-from opledger.storage.lookup_table import Table
+from opledger.simulators.tensorcast.lookup.table import Table
 from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 from opledger.tasks.report.curves import bus_gb_s
 

@@ -7,7 +7,7 @@ import yaml
 from made_up import A3, A3_CALIBRATED, CPU, case, record, rows, timed
 from their_database import AVERAGE, PROFILED, attention, collective, norm, product, write_database
 
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 THEIRS, STORE = Path("theirs"), Path("opledger-store")
 
@@ -141,7 +141,7 @@ def test_hand_written_entries_and_policies_are_kept_and_gaps_are_filled(adopt):
 
 def test_an_entry_like_ours_keeps_its_notes_and_still_follows_evidence(adopt, opledger):
     adopt(entries={"tensor_cast.rms_norm.default": {"kernel_type": "RmsNorm", "notes": "why"}}, RmsNorm=[norm(4, 5)])
-    record(Store.at(STORE), A3, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7, launched_kernels=("RmsNormV2",)))
+    record(store_at(STORE), A3, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7, launched_kernels=("RmsNormV2",)))
     entry = opledger("mapping", "--stack", A3, "--json").json["operator_mappings"]["tensor_cast.rms_norm.default"]
     assert (entry["kernel_type"], entry["notes"], entry["origin"]) == ("RmsNormV2", "why", "observed")
 
@@ -153,7 +153,7 @@ def test_an_entry_that_breaks_the_contract_gives_way_to_ours(adopt):
 
 
 def test_overrides_outrank_adopted_entries(adopt):
-    rules = Store.at(STORE).rules(A3)
+    rules = store_at(STORE).rules(A3)
     rules.mkdir(parents=True)
     (rules / "overrides.yaml").write_text("operator_mappings: {aten.topk.default: {kernel_type: Mine}}")
     adopt(entries={"aten.topk.default": {"kernel_type": "Theirs"}}, RmsNorm=[norm(4, 5)])
@@ -178,7 +178,7 @@ def test_an_edited_database_replaces_its_earlier_self_and_keeps_its_date(adopt):
 
 
 def test_our_own_database_moves_to_another_store_unchanged(opledger):
-    record(Store.at("first"), CPU, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7.25), grid=(4, 2))
+    record(store_at("first"), CPU, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7.25), grid=(4, 2))
     opledger("publish", "--store", "first")
     assert "published from this store" in opledger("import", "first/database", "--stack", CPU, "--store", "first").err
     assert opledger("import", "first/database", "--stack", CPU, "--json").json["cases"] == {"ok": 1}

@@ -4,10 +4,10 @@ import pytest
 from made_up import A3, record, rows, timed
 from their_database import AVERAGE, attention, collective, norm, product, row, write_database
 
-from opledger.storage.store import Store
-from opledger.tasks.plan import make_plan
-from opledger.tasks.request import Request
-from opledger.tasks.survey import assumed_reach
+from opledger.storage.location import store_at
+from opledger.tasks.cluster.survey import assumed_reach
+from opledger.tasks.planning.plan import make_plan
+from opledger.tasks.running.request import Request
 
 THEIRS = Path("theirs")
 RUNTIME = {"Runtime sparse_mode": 3, "Runtime num_key_value_heads": 2, "Runtime source_profile": "last year"}
@@ -64,7 +64,7 @@ def test_measured_rows_replace_the_adopted_ones(opledger):
         "FusedInferAttentionScore": [attention(200, 5, **RUNTIME)],
         "hcom_allReduce_": [collective(1024, 5)],
     }
-    directory, store = write_database(THEIRS, **tables), Store.at("opledger-store")
+    directory, store = write_database(THEIRS, **tables), store_at("opledger-store")
     opledger("import", directory, "--stack", A3)
     Path("suite.yaml").write_text(f"databases: {directory}")
     request = Request("opledger-store", stack=str(A3), suites=["suite.yaml"])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import Table
 
-from opledger.collectors.attribution import Attribution, Unattributable
+from opledger.collectors.ascend.attribution import Attribution, Unattributable
 from opledger.collectors.worker.markers import MAX_CASES, marker_shape, read_marker
 
 

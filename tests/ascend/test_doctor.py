@@ -2,7 +2,7 @@ import pytest
 from ascend_host import ascend_cluster, npu_smi
 from runs import add, run_options
 
-from opledger.collectors.npu_health import read_table
+from opledger.collectors.ascend.npu_health import read_table
 
 
 def doctor(opledger, directory, cluster):

@@ -12,7 +12,7 @@ from made_up import rows
 from runs import add, faulty, read_ledger, run_options
 
 from opledger.flows import collect
-from opledger.tasks.request import Request
+from opledger.tasks.running.request import Request
 
 
 @dataclass

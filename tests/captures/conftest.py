@@ -6,8 +6,8 @@ import pytest
 from synthetic_capture import STACK, Prof
 
 from opledger.core.stack import Stack
-from opledger.storage.store import Store
-from opledger.tasks.import_capture import import_capture
+from opledger.storage.location import store_at
+from opledger.tasks.importing.capture import import_capture
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def recorded_captures():
 
 class Importer:
     def __init__(self, root):
-        self.store = Store.at(root)
+        self.store = store_at(root)
 
     def __call__(self, path, stack=STACK, **options):
         return import_capture(self.store, Stack.parse(stack), path, **options)

@@ -10,7 +10,7 @@ from ascend.ascend_host import ascend_cluster
 from kernel_runs import DOUBLES, EXAMPLE, PYASC, PYPTO, entry, run
 
 from opledger.collectors.operators.catalogue import load_catalogue
-from opledger.tasks.suite import Suite
+from opledger.tasks.planning.suite import Suite
 
 pytestmark = pytest.mark.vendor
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from made_up import CPU
 
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.simulators.tensorcast.database.writer import current_mapping
+from opledger.simulators.tensorcast.traces import cases_of, demand_of, read_trace
 from opledger.storage.store import Store
-from opledger.tasks.demand import cases_of, demand_of, read_trace
-from opledger.tasks.publish import current_mapping
 
 CATALOGUE = load_catalogue()
 GRID = (48, 8, 2)

@@ -20,7 +20,7 @@ from simulated import (
 )
 
 from opledger.core.errors import InputError
-from opledger.tasks.demand import read_trace, resized
+from opledger.simulators.tensorcast.traces import read_trace, resized
 
 BF16 = "DT_BF16"
 

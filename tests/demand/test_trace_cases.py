@@ -30,8 +30,8 @@ from simulated import (
 from opledger.collectors.worker.trial import checked_call
 from opledger.core.collective import Collective
 from opledger.core.tensors import TensorSpec
-from opledger.tasks.demand import Unanswerable, cases_of
-from opledger.tasks.demand.calls import Values
+from opledger.simulators.tensorcast.traces import Unanswerable, cases_of
+from opledger.simulators.tensorcast.traces.calls import Values
 
 A3_OLDEST = replace(A3, version="vllm0.13.0_torch2.8.0_cann8.3")
 EVERYTHING = [

@@ -11,8 +11,8 @@ from simulated import Text, dense_model, event, mm, t, weight, write
 
 from opledger.core.errors import InputError
 from opledger.core.tensors import TensorSpec
-from opledger.tasks.demand import read_trace, reader, reprs
-from opledger.tasks.demand.calls import Values
+from opledger.simulators.tensorcast.traces import read_trace, reader, reprs
+from opledger.simulators.tensorcast.traces.calls import Values
 
 
 @pytest.mark.parametrize(

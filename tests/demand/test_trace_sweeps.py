@@ -4,7 +4,7 @@ from made_up import A3
 from simulated import asked, attention, dense_model, event, experts, quantised_layer, t, unfused_norm, write
 
 from opledger.core.errors import InputError
-from opledger.tasks.demand import resized
+from opledger.simulators.tensorcast.traces import resized
 
 
 def model(requests, length, context):

@@ -8,14 +8,14 @@ import pandas as pd
 import yaml
 from made_up import CPU, rows
 
-from opledger.collectors.attempt import Attempt
-from opledger.collectors.hosts import Host, Slot
-from opledger.tasks.begin import begin
-from opledger.tasks.economy.schedule import scheduled
-from opledger.tasks.measure import lanes_for
-from opledger.tasks.publish import publish
-from opledger.tasks.request import Request, conclude
-from opledger.tasks.survey import Reach, Site
+from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.hosts import Host, Slot
+from opledger.tasks.cluster.survey import Reach, Site
+from opledger.tasks.publishing.publish import publish
+from opledger.tasks.running.begin import begin
+from opledger.tasks.running.measure import lanes_for
+from opledger.tasks.running.request import Request, conclude
+from opledger.tasks.running.schedule import scheduled
 
 
 def sweep(kernel="Add", sizes=(1, 2, 3, 4), **more):

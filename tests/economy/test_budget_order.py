@@ -4,9 +4,9 @@ import pytest
 from made_up import case
 from pretend import Cluster, found, size, sweep
 
-from opledger.storage.store import Store
-from opledger.tasks.economy.budget import by_value, ending_seconds
-from opledger.tasks.plan import Planned
+from opledger.storage.location import store_at
+from opledger.tasks.planning.plan import Planned
+from opledger.tasks.running.budget import by_value, ending_seconds
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_budget_that_gives_nothing_fails(tmp_path, second_each):
 
 
 def test_more_time_is_kept_for_a_larger_database_and_on_a_slower_machine(tmp_path):
-    store = Store.at(tmp_path)
+    store = store_at(tmp_path)
     empty = ending_seconds(store, 100, starting_seconds=5)
     store.database.mkdir()
     with (store.database / "Add.csv").open("wb") as file:

@@ -5,8 +5,8 @@ from made_up import CPU, case, record, timed
 from pretend import Cluster, found, size, sweep
 
 from opledger.storage import ledger
-from opledger.storage.store import Store
-from opledger.tasks.economy.past import read_pasts
+from opledger.storage.location import store_at
+from opledger.tasks.checking.history import read_pasts
 
 
 def at(tokens, *times):
@@ -133,8 +133,8 @@ def test_a_held_value_lapses_once_a_good_one_follows(cluster, opledger):
 
 
 def test_history_is_read_from_the_index_and_newer_parts_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("opledger.tasks.economy.past._INDEXED_ROWS", 0)
-    store, add = Store.at(tmp_path), case("Add", "bf16[1,64]; bf16[1,64]")
+    monkeypatch.setattr("opledger.tasks.checking.history._INDEXED_ROWS", 0)
+    store, add = store_at(tmp_path), case("Add", "bf16[1,64]; bf16[1,64]")
     for night in range(12):
         record(store, CPU, timed(add, 100 + night))
     read_pasts(store, CPU)

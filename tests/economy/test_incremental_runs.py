@@ -5,7 +5,7 @@ import yaml
 from made_up import CPU
 from pretend import Cluster, found, size, sweep
 
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 from opledger.tasks.report.page import Page
 
 KERNELS = ("Add", "Mul", "Sub")
@@ -144,7 +144,7 @@ def test_cases_that_a_moved_canary_doubts_stay_in_doubt_when_the_budget_ends(clu
 
 def test_the_report_stops_calling_a_value_held_back_once_it_is_accepted(cluster, opledger):
     def checks():
-        return {finding.check for finding in Page.of(Store.at(cluster.store), ()).findings}
+        return {finding.check for finding in Page.of(store_at(cluster.store), ()).findings}
 
     cluster.run(lambda case, _, earlier: (300, 100)[min(earlier, 1)] if size(case) == 7 else 100, published=True)
     assert "suspect" in checks()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from pretend import Cluster, size, sweep
 
-from opledger.tasks.economy.refiner import Refiner
-from opledger.tasks.economy.sweeps import candidate_positions
+from opledger.tasks.planning.refiner import Refiner
+from opledger.tasks.planning.sweeps import candidate_positions
 
 POSITIONS = np.array(candidate_positions([1, 1024], 1), float)
 POWERS = np.isin(POSITIONS, 2 ** np.arange(11))

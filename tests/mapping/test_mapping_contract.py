@@ -5,7 +5,7 @@ import yaml
 from made_up import A3, A3_CALIBRATED, CPU, case, record, timed
 
 from opledger.core.stack import Stack
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 STACKS = [
     A3,
@@ -81,7 +81,7 @@ def test_other_devices_say_that_they_borrow_the_kernel_names(opledger):
     ],
 )
 def test_a_mapping_that_breaks_the_contract_is_never_published(opledger, op, entry, fault):
-    store = Store.at("opledger-store")
+    store = store_at("opledger-store")
     record(store, A3, timed(case("Add", "bf16[4]; bf16[4]"), 5))
     assert opledger("publish").status == 0
     before = (store.database / str(A3) / "op_mapping.yaml").read_bytes()

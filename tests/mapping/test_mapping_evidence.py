@@ -7,16 +7,16 @@ from made_up import A3, A3_CALIBRATED, case, record, rows, timed
 from opledger.core.case import Case
 from opledger.core.collective import Collective
 from opledger.core.tensors import parse_specs
-from opledger.storage.mapping import mapping_for
-from opledger.storage.store import Store
-from opledger.tasks.publish import publish
+from opledger.simulators.tensorcast.mapping.generate import mapping_for
+from opledger.storage.location import store_at
+from opledger.tasks.publishing.publish import publish
 
 UNKNOWN = replace(A3, version="vllm0.21.0_torch2.11.0_cann9.0")
 
 
 @pytest.fixture
 def store(tmp_path):
-    return Store.at(tmp_path / "store")
+    return store_at(tmp_path / "store")
 
 
 def product(tokens, *launched, **fields):

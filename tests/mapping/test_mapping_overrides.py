@@ -2,11 +2,11 @@ import pytest
 import yaml
 from made_up import A3, A3_CALIBRATED, case, record, timed
 
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 
 def override(text, stack=A3):
-    directory = Store.at("opledger-store").rules(stack)
+    directory = store_at("opledger-store").rules(stack)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "overrides.yaml").write_text(text)
 
@@ -18,7 +18,7 @@ def test_overrides_survive_regeneration_and_outrank_evidence(opledger):
         "  aten.topk.default: null\n"
         "  mine.fused.default: {kernel_type: Fused}\n"
     )
-    store = Store.at("opledger-store")
+    store = store_at("opledger-store")
     for tokens in (100, 200):
         product = case("MatMulV2", f"bf16[{tokens},64]; bf16[32,64]")
         record(store, A3, timed(product, 5, launched_kernels=("MatMulV3",)))
@@ -83,7 +83,7 @@ def test_a_bad_entry_is_refused_with_its_line(opledger, entry, cause):
     ],
 )
 def test_a_bad_file_publishes_nothing(opledger, text, cause):
-    store = Store.at("opledger-store")
+    store = store_at("opledger-store")
     record(store, A3, timed(case("Add", "bf16[4]; bf16[4]"), 5))
     override(text)
     result = opledger("publish")

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from made_up import A3
 
-from opledger.storage.mapping import mapping_for
+from opledger.simulators.tensorcast.mapping.generate import mapping_for
 
 V13, V15, V18 = "vllm0.13.0_torch2.8.0_cann8.3", "vllm0.15.0_torch2.9.0_cann8.5", "vllm0.18.0_torch2.9.0_cann8.5"
 

@@ -1,8 +1,8 @@
 from opledger.core.finding import Finding
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
-from opledger.tasks.nightly import read_collection
-from opledger.tasks.nightly_summary import Collection, Night
+from opledger.tasks.nightly.setup import read_collection
+from opledger.tasks.nightly.summary import Collection, Night
 
 
 def test_a_night_names_each_cluster_that_failed_and_what_it_published():

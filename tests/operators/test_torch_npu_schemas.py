@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from operator_samples import CATALOGUE, VALID
 
-from opledger.collectors.bundle import bundle
+from opledger.collectors.launch.bundle import bundle
 from opledger.core.tensors import DTYPES
 
 pytestmark = pytest.mark.vendor

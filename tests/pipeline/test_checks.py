@@ -5,11 +5,11 @@ import math
 import pytest
 from made_up import case
 
-from opledger.collectors.attempt import Attempt
+from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
 from opledger.core.hardware import Peak
-from opledger.tasks.check import Limits, findings_of, judge, wants_another
-from opledger.tasks.plan import Planned
+from opledger.tasks.checking.attempts import Limits, findings_of, judge, wants_another
+from opledger.tasks.planning.plan import Planned
 
 LIMITS = Limits(max_spread=0.25, max_uncertainty=0.5, peak=Peak(100, 1000, 10), cache_bytes=10**6)
 SWIGLU = case("SwiGlu", "bf16[4,64]")

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from processes import living, wait_for
 
-from opledger.collectors.hosts import Host, HostError, Session, Slot
+from opledger.collectors.launch.hosts import Host, HostError, Session, Slot
 
 HOST = Host("here", sys.executable)
 

@@ -9,7 +9,7 @@ from made_up import rows
 from processes import living, wait_for
 from runs import COMMAND, add, faulty, read_ledger, run_options, waiting_ranks
 
-from opledger.storage.verify import verify_tree
+from opledger.simulators.tensorcast.database.verify import verify_tree
 
 HUGE = {"kernel": "Mul", "inputs": "fp32[1000000,1000000]; fp32[1000000,1000000]"}
 

@@ -16,7 +16,7 @@ from runs import COMMAND
 from opledger.core.collective import KERNEL_TYPES
 
 CHECKOUT = Path(__file__).parents[2]
-FOLDERS = ("cli", "collectors", "core", "deployments", "documents", "flows", "storage", "tasks")
+FOLDERS = ("cli", "collectors", "core", "deployments", "documents", "flows", "simulators", "storage", "tasks")
 DENSE = {
     *("MatMulV2", "BatchMatMulV2", "QuantBatchMatmulV3", "RmsNorm", "AddRmsNormBias", "SwiGlu", "Add", "Mul"),
     *("GatherV2", "Index", "_triton_rope", "ReshapeAndCacheNdKernel", "FusedInferAttentionScore"),

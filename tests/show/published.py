@@ -4,9 +4,9 @@ from made_up import A3, case, record, timed
 
 from opledger.core.collective import Collective
 from opledger.core.statistics import Statistics
+from opledger.storage.location import store_at
 from opledger.storage.runs import RunDirectory
-from opledger.storage.store import Store
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 HEADER = "Input Shapes,Input Data Types,Input Formats,Output Shapes,Output Data Types,Average Duration(us)"
 
@@ -28,7 +28,7 @@ def all_reduce(message_bytes, microseconds, tier=2, dtype="bf16"):
 
 def night(root, *measurements, stack=A3, findings=(), state="finished"):
     """Records and publishes a run. Returns its id."""
-    store = Store.at(root)
+    store = store_at(root)
     directory = RunDirectory(store.runs / record(store, stack, *measurements, grid=(48, 8, 2)))
     manifest = {"kind": "run", "state": state, "cluster": "lab", "stack": str(stack), "worker_seconds": 12.0}
     directory.write("manifest", manifest)

@@ -6,7 +6,7 @@ from made_up import A3, CPU, case, timed
 from published import HEADER, all_reduce, foreign, foreign_product, inputs, night, product
 
 from opledger.storage import snapshots
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 NEWER = replace(A3, version="vllm0.15.0_torch2.9.0_cann9.0")
 
@@ -110,7 +110,7 @@ def test_thresholds_fail_a_job(store, opledger, tmp_path, arguments, calls, stat
 
 def test_stacks_snapshots_and_directories_can_be_named(tmp_path, opledger):
     night(tmp_path, product(64, 100.0))
-    first = snapshots.current(Store.at(tmp_path))
+    first = snapshots.current(store_at(tmp_path))
     night(tmp_path, product(64, 50.0), stack=NEWER)
 
     def totals(*sides):

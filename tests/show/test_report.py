@@ -10,13 +10,13 @@ from published import all_reduce, inputs, night, product
 
 from opledger.core.finding import Finding
 from opledger.storage import snapshots
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 from opledger.tasks.report import curves, write_report
 
 
 class Written:
     def __init__(self, root, *findings):
-        write_report(Store.at(root), root / "report.html", findings)
+        write_report(store_at(root), root / "report.html", findings)
         self.source = (root / "report.html").read_text(encoding="utf-8")
         data = re.findall(r'<script type="application/json">(.*?)</script>', self.source)
         self.charts = {chart["title"]: chart for chart in map(json.loads, data)}
@@ -96,7 +96,7 @@ def test_a_retired_stacks_errors_leave_the_verdict_alone(tmp_path):
 def test_an_unfinished_run_and_a_rollback_need_attention(tmp_path):
     night(tmp_path, product(64, 10.0))
     night(tmp_path, product(64, 10.1), state="running")
-    snapshots.roll_back(Store.at(tmp_path))
+    snapshots.roll_back(store_at(tmp_path))
     assert re.search("not in the current snapshot.*was killed", Written(tmp_path).section("attention"))
 
 

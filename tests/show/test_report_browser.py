@@ -8,7 +8,7 @@ from published import all_reduce, inputs, night, product
 from opledger.core.case import Case
 from opledger.core.finding import Finding
 from opledger.core.tensors import parse_specs
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 from opledger.tasks.report import write_report
 
 pytestmark = pytest.mark.services
@@ -36,7 +36,7 @@ def page(tmp_path_factory):
         product(64, 9.0, n=128),
         findings=[Finding(HOSTILE, "error", HOSTILE, HOSTILE, HOSTILE, "<b>")],
     )
-    write_report(Store.at(root), root / "report.html")
+    write_report(store_at(root), root / "report.html")
     return root / "report.html"
 
 

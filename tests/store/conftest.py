@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from s3_server import BUCKET, s3_server, s3_store  # noqa: F401
 
+from opledger.storage.location import store_at
 from opledger.storage.remote import bucket
-from opledger.storage.store import Store
 
 
 @pytest.fixture
 def store(tmp_path):
-    return Store.at(tmp_path / "store")
+    return store_at(tmp_path / "store")
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def machine(s3_store, monkeypatch, tmp_path):  # noqa: F811
 
     def open_on(name):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "machines" / name))
-        return Store.at(s3_store)
+        return store_at(s3_store)
 
     return open_on
 

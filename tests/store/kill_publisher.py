@@ -6,10 +6,11 @@ import shutil
 import signal
 import sys
 
+from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.storage import ledger
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 from opledger.tasks.config import Keep
-from opledger.tasks.publish import current_mapping, publish
+from opledger.tasks.publishing.publish import publish
 
 
 def die_before(step):
@@ -26,9 +27,9 @@ def die_before(step):
 
 source, out = sys.argv[1:]
 # Loads the rules and the catalogue once for all the children.
-current_mapping(Store.at(source), *ledger.stacks(Store.at(source)))
+current_mapping(store_at(source), *ledger.stacks(store_at(source)))
 for step in itertools.count():
-    copy = Store.at(shutil.copytree(source, f"{out}/{step}", symlinks=True))
+    copy = store_at(shutil.copytree(source, f"{out}/{step}", symlinks=True))
     if not os.fork():
         die_before(step)
         publish(copy, Keep(snapshots=2))

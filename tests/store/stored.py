@@ -4,15 +4,14 @@ from types import SimpleNamespace
 
 from made_up import CPU, case, record, rows, timed
 
-from opledger.collectors.attempt import Attempt
+from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
 from opledger.core.measurement import Provenance
-from opledger.storage.mapping import simulator_grid
-from opledger.tasks.config import Cluster
-from opledger.tasks.economy.settings import History
-from opledger.tasks.plan import Plan, Planned
-from opledger.tasks.publish import publish
-from opledger.tasks.run import Run
+from opledger.simulators.tensorcast.mapping.generate import simulator_grid
+from opledger.tasks.config import Cluster, History
+from opledger.tasks.planning.plan import Plan, Planned
+from opledger.tasks.publishing.publish import publish
+from opledger.tasks.running.run import Run
 
 
 def add(tokens):

@@ -7,14 +7,14 @@ from stored import attempt, contents, measure, measure_and_publish, published, s
 
 from opledger.core.errors import OpledgerError
 from opledger.storage import snapshots
+from opledger.storage.location import store_at
 from opledger.storage.runs import RunDirectory, run_directories
-from opledger.storage.store import Store
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 
 @pytest.fixture
 def store(disk):
-    return Store.at(disk.path / "store")
+    return store_at(disk.path / "store")
 
 
 def test_a_run_that_fills_the_disk_loses_no_finished_case(store, disk, opledger):
@@ -87,7 +87,7 @@ def test_a_publication_that_fills_the_disk_keeps_the_last_database(store, disk, 
 
 
 def test_a_pull_that_fills_the_disk_keeps_the_last_copy(disk, opledger, tmp_path):
-    store = Store.at(tmp_path / "opledger-store")
+    store = store_at(tmp_path / "opledger-store")
     measure(store, {1: 1.0})
     (stack,) = publish(store).rows
     opledger("pull", "--stack", stack, disk.path / "db")

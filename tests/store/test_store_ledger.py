@@ -17,7 +17,7 @@ from opledger.core.errors import InputError
 from opledger.core.measurement import Provenance
 from opledger.storage import ledger
 from opledger.storage.latest import latest
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 
 
 def append(store, run_id, times):
@@ -93,7 +93,7 @@ def test_the_latest_value_is_the_newest_good_one_whenever_it_was_recorded(store)
 def test_skipping_superseded_parts_changes_no_answer(nights):
     expected = {}
     with TemporaryDirectory() as root, patch("opledger.storage.latest._FOLD_ROWS", 1):
-        store = Store.at(root)
+        store = store_at(root)
         for night, results in enumerate(nights):
             failure = {"status": "error", "reason": "failed"}
             rows = [timed(add(n), night + 1.0, measured_at_ns=at, **({} if ok else failure)) for n, at, ok in results]

@@ -3,8 +3,8 @@ import socket
 import pytest
 from s3_server import use_endpoint
 
+from opledger.storage.location import checked_location
 from opledger.storage.remote import bucket
-from opledger.storage.store import checked_location
 
 
 @pytest.fixture

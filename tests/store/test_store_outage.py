@@ -15,7 +15,7 @@ from opledger.storage import snapshots
 from opledger.storage.remote import shared_store
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.store import StoreUnreachable
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 pytestmark = pytest.mark.services
 

@@ -5,7 +5,7 @@ import yaml
 from made_up import A3, A3_CALIBRATED, CPU, rows
 from stored import contents, measure, measure_all_reduce, measure_and_publish, published
 
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 
 @pytest.fixture

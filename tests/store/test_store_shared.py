@@ -10,13 +10,14 @@ from stored import attempt, contents, measure, measure_all_reduce, measure_and_p
 
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
+from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.storage import ledger, snapshots
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Overtaken
 from opledger.tasks.config import Keep
-from opledger.tasks.publish import current_mapping, publish
-from opledger.tasks.run import interrupted_runs
+from opledger.tasks.publishing.publish import publish
+from opledger.tasks.running.run import interrupted_runs
 
 pytestmark = pytest.mark.services
 

@@ -11,9 +11,9 @@ from stored import contents, measure, measure_all_reduce, measure_and_publish, p
 
 from opledger.core.errors import InputError
 from opledger.storage import snapshots
-from opledger.storage.store import Store
+from opledger.storage.location import store_at
 from opledger.tasks.config import Keep
-from opledger.tasks.publish import publish
+from opledger.tasks.publishing.publish import publish
 
 
 def names(store):
@@ -26,7 +26,7 @@ def test_publishing_twice_and_elsewhere_gives_identical_bytes(store, tmp_path):
     measure_all_reduce(store, CPU, 50.0)
     first, before = publish(store).snapshot, contents(store.root)
     assert (publish(store).snapshot, contents(store.root)) == (first, before)
-    elsewhere = Store.at(tmp_path / "elsewhere")
+    elsewhere = store_at(tmp_path / "elsewhere")
     shutil.copytree(store.measurements, elsewhere.measurements)
     assert (publish(elsewhere).snapshot, contents(elsewhere.database)) == (first, contents(store.database))
 
@@ -114,7 +114,7 @@ def test_a_kill_at_any_step_of_a_publication_leaves_a_whole_database(store, tmp_
     before, new = contents(store.database), publish(store).snapshot
     whole = {old: before, new: contents(store.database)}
 
-    copies = [Store.at(path) for path in killed.iterdir()]
+    copies = [store_at(path) for path in killed.iterdir()]
     assert len(copies) > 20
     assert {snapshots.current(copy) for copy in copies} == {old, new}
     for copy in copies:

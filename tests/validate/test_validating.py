@@ -8,15 +8,15 @@ from made_up import case, record, timed
 from opledger.collectors.operators import Operator
 from opledger.core.collective import Collective
 from opledger.core.errors import InputError, OpledgerError
-from opledger.storage.database_reader import Database
-from opledger.storage.store import Store
-from opledger.tasks import validate as validating
+from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.storage.location import store_at
+from opledger.tasks.cluster.survey import survey
+from opledger.tasks.comparing import validate as validating
+from opledger.tasks.comparing.validate import Validation, validate
 from opledger.tasks.config import Configuration
-from opledger.tasks.plan import Selectors
-from opledger.tasks.publish import publish
-from opledger.tasks.survey import survey
-from opledger.tasks.validate import Validation, validate
-from opledger.tasks.validate_rows import row_latencies
+from opledger.tasks.planning.plan import Selectors
+from opledger.tasks.publishing.publish import publish
 
 X, WEIGHT = (f"tensor(..., device='meta', size=({size}), dtype=torch.bfloat16)" for size in ("4, 64", "64, 64"))
 CALLS = {
@@ -39,7 +39,7 @@ def site():
 
 @pytest.fixture
 def database(site, tmp_path):
-    store = Store.at(tmp_path / "opledger-store")
+    store = store_at(tmp_path / "opledger-store")
     reduction = Collective("all_reduce", "bf16", 512, 2, 0).case
     record(store, site.reach.stack, timed(PRODUCT, HOUR_US), timed(SUM, 2), timed(reduction, 300))
     publish(store)

@@ -16,17 +16,17 @@ from opledger.core.case import Case
 from opledger.core.collective import TABLE_COLUMNS, Collective
 from opledger.core.measurement import Measurement
 from opledger.core.tensors import from_cells, parse_specs
+from opledger.simulators.tensorcast.database.verify import verify_tree
 from opledger.storage import ledger
-from opledger.storage.store import Store
-from opledger.storage.verify import verify_tree
-from opledger.tasks.publish import publish
+from opledger.storage.location import store_at
+from opledger.tasks.publishing.publish import publish
 
 DURATIONS = ("Average Duration(us)", "Profiling Average Duration(us)")
 
 
 @pytest.fixture
 def store(tmp_path):
-    return Store.at(tmp_path / "store")
+    return store_at(tmp_path / "store")
 
 
 def table(store, kernel, stack=CPU):
@@ -63,7 +63,7 @@ WHENCE = st.tuples(st.sampled_from(["microbench", "profile"]), st.sampled_from([
 @given(st.dictionaries(st.tuples(SIZES, st.sampled_from([1, 16, 64])), WHENCE, min_size=8, max_size=25))
 def test_no_row_is_answered_by_a_smaller_one_that_pads_to_it(shapes):
     with tempfile.TemporaryDirectory() as directory:
-        store, times = Store.at(directory), dict(zip(shapes, itertools.count(10.0), strict=False))
+        store, times = store_at(directory), dict(zip(shapes, itertools.count(10.0), strict=False))
         measurements = []
         for (m, n), (source, kernel) in shapes.items():
             both = case(kernel, f"bf16[{m},256]; bf16[{n},256]"), case("Add", f"bf16[{m},9,{n}]; bf16[{m},9,{n}]")

@@ -1,0 +1,125 @@
+"""From the captures of a profiled job to attempts: fetching, exporting again, checking and attributing."""
+
+import json
+import shutil
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from opledger.collectors.ascend.attribution import Attribution, Unattributable
+from opledger.collectors.captures.checks import check_capture
+from opledger.collectors.captures.kernels import read_kernels
+from opledger.collectors.captures.layout import find_captures
+from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.hosts import HostError, Session
+from opledger.collectors.launch.supervisor import Launch, Method, Rank
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding
+
+_EXPORT_RETRIES = 2
+
+
+@dataclass(frozen=True)
+class ProfiledJob:
+    """A directory with a capture for each rank, and `job.json`: all that deriving the times again needs."""
+
+    directory: Path
+    ranks: int
+    calls: int
+    finished: bool
+    kernel_types: list[str]
+    attempts: list[Attempt]
+
+    def capture(self, rank: int) -> Path:
+        return self.directory / f"rank{rank}"
+
+    def save(self) -> None:
+        record = {key: value for key, value in asdict(self).items() if key != "directory"}
+        (self.directory / "job.json").write_text(json.dumps(record), encoding="utf-8")
+
+    @classmethod
+    def load(cls, directory: Path) -> "ProfiledJob":
+        record = json.loads((directory / "job.json").read_bytes())
+        return cls(directory, **record | {"attempts": [Attempt(**attempt) for attempt in record["attempts"]]})
+
+
+def gather(session: Session, launch: Launch, method: Method, directory: Path) -> ProfiledJob:
+    """Brings a job's captures home. Call it once the devices are unlocked: exporting needs none."""
+    kernel_types = [case.kernel_type for case in launch.cases]
+    job = ProfiledJob(
+        directory, len(launch.ranks), method.profiled_calls, not launch.failure, kernel_types, launch.attempts
+    )
+    directory.mkdir(parents=True)
+    job.save()
+    for index, rank in enumerate(launch.ranks):
+        # A host that is lost leaves that rank without a capture, which fails the job's cases with that cause.
+        with suppress(HostError):
+            _fetch_exported(session, rank, method, job.capture(index))
+    return job
+
+
+def _fetch_exported(session: Session, rank: Rank, method: Method, destination: Path) -> None:
+    host = rank.slot.host
+    remote = f"{session.home(host)}/{rank.name}/output"
+    # An export that was killed may have left a table that reads well and is short.
+    interrupted = rank.done and rank.ending is not None and rank.ending["code"] == -9
+    for retry in range(_EXPORT_RETRIES + 1):
+        if retry or interrupted:
+            if method.profiler == "msprof":
+                session.call([host], method.export_timeout_s, ["msprof", "--export=on", f"--output={remote}"])
+            else:
+                session.call([host], method.export_timeout_s, job={"task": "analyse", "capture": remote})
+        shutil.rmtree(destination, ignore_errors=True)
+        session.fetch(host, rank.name, destination)
+        with suppress(InputError):
+            if not destination.exists() or _attribution(destination):
+                return
+
+
+def _attribution(path: Path) -> Attribution:
+    captures = find_captures(path) if path.exists() else []
+    if len(captures) != 1:
+        raise InputError(f"the profiler left {len(captures)} captures in {path}, not one")
+    return Attribution(read_kernels(captures[0]))
+
+
+def capture_findings(job: ProfiledJob) -> list[Finding]:
+    expect = "communication" if is_collective(job.kernel_types[0]) else "operator"
+    parameters = {"ranks": str(job.ranks)} if expect == "communication" else {}
+    captures = filter(Path.exists, map(job.capture, range(job.ranks)))
+    return [finding for capture in captures for finding in check_capture(capture, expect, parameters)]
+
+
+def attributed(job: ProfiledJob, findings: list[Finding]) -> list[Attempt]:
+    """The attempts that waited for the capture. Those that it cannot give a time are marked for another try."""
+    attempts = list(_attribute(job))
+    errors = [finding for finding in findings if finding.severity == "error"]
+    # A crash or a dropped row explains a faulty capture, and the markers have told whom it hit. Otherwise, trust none.
+    if errors and job.finished and all(attempt.status == "ok" for attempt in attempts):
+        return [_failed(attempt, f"the capture failed a check: {errors[0].message}") for attempt in attempts]
+    return attempts
+
+
+def _attribute(job: ProfiledJob) -> Iterator[Attempt]:
+    waiting = [(serial, attempt) for serial, attempt in enumerate(job.attempts) if attempt.timing == "kernel"]
+    try:
+        ranks = [_attribution(job.capture(rank)) for rank in range(job.ranks)]
+    except InputError as error:
+        yield from (_failed(attempt, str(error)) for _, attempt in waiting)
+        return
+    for serial, attempt in waiting:
+        try:
+            times = [rank.times(serial, job.kernel_types[serial], job.calls) for rank in ranks]
+        except Unattributable as error:
+            yield _failed(attempt, str(error))
+            continue
+        facts = asdict(max(times, key=lambda each: statistics.median(each.samples_us)))
+        del facts["samples_us"]
+        yield replace(attempt, rank_samples_us=[each.samples_us for each in times], **facts)
+
+
+def _failed(attempt: Attempt, reason: str) -> Attempt:
+    return replace(attempt, status="missing", reason=reason, retry=True, rank_samples_us=[])

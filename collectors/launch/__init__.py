@@ -1,0 +1,1 @@
+"""Starting workers on a cluster's hosts, and supervising them."""

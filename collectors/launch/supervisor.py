@@ -1,0 +1,219 @@
+"""Running cases through workers, so that a crash, a hang or a lost host costs only the case that it hit."""
+
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.bundle import bundled_names
+from opledger.collectors.launch.hosts import Event, Session, Slot, last_words
+from opledger.collectors.worker.journal import OUT_OF_MEMORY
+from opledger.core.case import Case
+from opledger.core.measurement import Status
+from opledger.core.stack import DeviceKind
+from opledger.core.stopping import StoppingRule
+
+MSPROF_SWITCHES = ("--task-time=l1", "--ai-core=on", "--aic-metrics=PipeUtilization")
+_PORT_TAKEN = re.compile(r"EJ0003|EI0019|Address already in use")
+_FRUITLESS_STARTS = 2
+
+
+@dataclass(frozen=True)
+class Method:
+    """How cases are measured. With a `profiler`, times come from its capture."""
+
+    kind: DeviceKind
+    cache: Literal["hot", "cold"]
+    rule: StoppingRule
+    profiler: Literal["msprof", "torch_npu"] | None
+    profiled_calls: int
+    plugins: tuple[str, ...]
+    startup_timeout_s: float
+    case_timeout_s: float
+    export_timeout_s: float
+
+
+@dataclass(eq=False)
+class Rank:
+    slot: Slot
+    name: str
+    started: bool = False
+    pid: int | None = None
+    done: bool = False
+    ending: Event | None = None
+
+
+@dataclass
+class Launch:
+    """One start of a lane's workers. `attempts` are in the order of the job's cases."""
+
+    ranks: list[Rank]
+    cases: list[Case]
+    attempts: list[Attempt] = field(default_factory=list)
+    in_case: bool = False
+    ended: list[Rank] = field(default_factory=list)
+    failure: tuple[Status, str] | None = None
+
+
+class Lane:
+    """A list of cases and the devices that measure them together: one device, or a group's ranks."""
+
+    def __init__(self, slots: Sequence[Slot], cases: Sequence[Case]) -> None:
+        self.slots, self.pending = list(slots), deque(cases)
+        self.launch: Launch | None = None
+        self.deadline = math.inf
+        self.fruitless_starts = 0
+
+
+class Supervisor:
+    def __init__(self, session: Session, method: Method, logs: Path, deliver: Callable[[Attempt], None]) -> None:
+        """`deliver` gets each attempt as it ends, except those whose time is still in a capture."""
+        self._session, self._method, self._logs, self._deliver = session, method, logs, deliver
+        self.launches: list[Launch] = []
+
+    def run(self, lanes: Sequence[Lane], until: float = math.inf) -> None:
+        """Returns when every case has an attempt, or at the monotonic time `until`."""
+        owners: dict[str, tuple[Lane, Rank]] = {}
+        while any(lane.launch or lane.pending for lane in lanes):
+            now = time.monotonic()
+            for lane in lanes:
+                if now > until and lane.pending:
+                    lane.pending.clear()
+                    self._stop(lane, "skipped", "the budget ran out")
+                if lane.launch is None and lane.pending:
+                    owners |= {rank.name: (lane, rank) for rank in self._launch(lane).ranks}
+                elif now > lane.deadline:
+                    self._time_out(lane)
+            event = self._session.next_event(0.1)
+            if event and event.get("name") in owners:
+                self._handle(*owners[event["name"]], event)
+
+    def _launch(self, lane: Lane) -> Launch:
+        lane.launch = Launch([Rank(slot, self._session.new_name()) for slot in lane.slots], list(lane.pending))
+        lane.deadline = time.monotonic() + self._method.startup_timeout_s
+        self.launches.append(lane.launch)
+        several_hosts = len({slot.host for slot in lane.slots}) > 1
+        # Across hosts, the others start once rank 0 has said where it listens.
+        for index in range(1 if several_hosts else len(lane.slots)):
+            self._start(lane.launch, index, {"address": lane.slots[0].host.address} if several_hosts else None)
+        return lane.launch
+
+    def _start(self, launch: Launch, index: int, endpoint: Event | None) -> None:
+        method, rank, first = self._method, launch.ranks[index], launch.ranks[0]
+        home = self._session.home(rank.slot.host)
+        timeout_s = method.startup_timeout_s + method.case_timeout_s
+        devices = [each.slot.index for each in launch.ranks if each.slot.host == rank.slot.host]
+        group = {"rank": index, "size": len(launch.ranks), "devices": devices, "timeout_s": timeout_s}
+        job = {
+            "task": "measure",
+            "kind": method.kind,
+            "device": rank.slot.index,
+            "group": group | (endpoint or {"file": f"{home}/{first.name}.rendezvous"})
+            if len(launch.ranks) > 1
+            else None,
+            "plugins": bundled_names(method.plugins),
+            "cache": method.cache,
+            "rule": asdict(method.rule),
+            "profiler": method.profiler,
+            "profiled_calls": method.profiled_calls,
+            "cases": [case.to_json() for case in launch.cases],
+        }
+        defaults = {} if endpoint else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if method.kind == "npu":
+            # Ports follow from the first device, which this job has locked, and move on with each start.
+            number = int(re.sub(r"\D", "", first.slot.identity))
+            defaults["HCCL_IF_BASE_PORT"] = str(61000 + 128 * (number % 32) + 32 * (len(self.launches) % 4))
+            defaults["HCCL_EXEC_TIMEOUT"] = str(min(1000, math.ceil(timeout_s)))
+        msprof = ["msprof", f"--output={home}/{rank.name}/output", *MSPROF_SWITCHES]
+        rank.started = True
+        self._session.start(rank.slot.host, rank.name, msprof if method.profiler == "msprof" else (), job, defaults)
+
+    def _handle(self, lane: Lane, rank: Rank, event: Event) -> None:
+        launch, kind = lane.launch, event["event"]
+        if launch is None or rank not in launch.ranks:
+            return
+        if kind == "alive":
+            rank.pid = event["pid"]
+        elif kind == "listening" and not launch.failure:
+            for index in range(1, len(launch.ranks)):
+                self._start(launch, index, {"address": rank.slot.host.address, "port": event["port"]})
+        elif kind in ("start", "result", "done"):
+            launch.in_case, rank.done = kind == "start", kind == "done"
+            if not launch.failure:
+                lane.deadline = time.monotonic() + (
+                    self._method.export_timeout_s if rank.done else self._method.case_timeout_s
+                )
+            if kind == "result":
+                facts = {key: value for key, value in event.items() if key not in ("event", "name", "host")}
+                self._finish_case(
+                    lane, launch, Attempt(launch.cases[len(launch.attempts)].id, **facts, place=_place(lane))
+                )
+        elif kind == "exit":
+            rank.ending = event
+            launch.ended.append(rank)
+            # The worker's own record decides: msprof exits with 0 after a crash, and torch_npu can crash on exit.
+            if not rank.done:
+                self._stop(lane, "crashed", "")
+            if all(each.ending or not each.started for each in launch.ranks):
+                self._settle(lane, launch)
+
+    def _finish_case(self, lane: Lane, launch: Launch, attempt: Attempt) -> None:
+        launch.attempts.append(attempt)
+        if lane.pending:
+            lane.pending.popleft()
+        if attempt.timing != "kernel":
+            self._deliver(attempt)
+
+    def _time_out(self, lane: Lane) -> None:
+        assert lane.launch
+        if lane.launch.failure or lane.launch.ranks[0].done:
+            # Only a profiler's export, or a shutdown, is left. The results stand.
+            lane.deadline = math.inf
+            for rank in lane.launch.ranks:
+                self._session.kill(rank.slot.host, rank.name)
+        elif lane.launch.in_case or lane.launch.attempts:
+            self._stop(lane, "timeout", f"no result within {self._method.case_timeout_s:g} s")
+        else:
+            self._stop(lane, "timeout", f"not ready within {self._method.startup_timeout_s:g} s")
+
+    def _stop(self, lane: Lane, status: Status, reason: str) -> None:
+        if lane.launch is None or lane.launch.failure:
+            return
+        lane.launch.failure = (status, reason)
+        lane.deadline = time.monotonic() + self._method.export_timeout_s
+        for rank in lane.launch.ranks:
+            self._session.kill(rank.slot.host, rank.name, rank.pid if self._method.profiler == "msprof" else None)
+
+    def _settle(self, lane: Lane, launch: Launch) -> None:
+        lane.launch, lane.deadline = None, math.inf
+        endings = [(launch.ranks.index(rank), rank.ending) for rank in launch.ended if rank.ending]
+        for index, ending in endings:
+            if ending["log"].strip():
+                self._logs.mkdir(parents=True, exist_ok=True)
+                (self._logs / f"{launch.ranks[index].name}.log").write_text(ending["log"], encoding="utf-8")
+        if launch.failure is None or not lane.pending:
+            return
+        status, reason = launch.failure
+        if not reason:
+            # When one rank dies, its peers complain of the connection. They are not the cause.
+            index, ending = min(endings, key=lambda pair: "Connection" in pair[1]["log"])
+            reason = (f"rank {index}: " if len(launch.ranks) > 1 else "") + last_words(ending["code"], ending["log"])
+            status = "out_of_memory" if OUT_OF_MEMORY.search(reason) else status
+        lost = next(filter(None, (self._session.lost(slot.host) for slot in lane.slots)), "")
+        blamed = launch.in_case and not lost and not any(_PORT_TAKEN.search(ending["log"]) for _, ending in endings)
+        lane.fruitless_starts = 0 if blamed or launch.attempts else lane.fruitless_starts + 1
+        if blamed:
+            self._deliver(Attempt(lane.pending.popleft().id, status, reason, place=_place(lane)))
+        elif lost or lane.fruitless_starts >= _FRUITLESS_STARTS:
+            reason = lost or f"the worker could not start: {reason}"
+            while lane.pending:
+                self._deliver(Attempt(lane.pending.popleft().id, status, reason, retry=bool(lost), place=_place(lane)))
+
+
+def _place(lane: Lane) -> str:
+    return " ".join(map(str, lane.slots))

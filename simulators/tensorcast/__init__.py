@@ -1,0 +1,1 @@
+"""TensorCast, the simulator of Ascend's msmodeling: what it asks for, and the database that it reads."""

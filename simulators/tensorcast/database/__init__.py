@@ -1,0 +1,1 @@
+"""Writing, reading and verifying the CSV tables of a TensorCast database."""

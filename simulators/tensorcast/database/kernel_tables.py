@@ -1,0 +1,111 @@
+"""The CSVs of compute kernels."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opledger.core.finding import Finding
+from opledger.simulators.tensorcast.database.selection import Selection
+from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.matching.keys import asked_spelling, lookup_of
+from opledger.storage.columns import distinct, mapped, with_columns
+
+AVERAGE, PROFILING_AVERAGE = "Average Duration(us)", "Profiling Average Duration(us)"
+CELL_COLUMNS = {
+    f"{side.title()} {heading}": f"{side}_{name}"
+    for side in ("input", "output")
+    for heading, name in (("Shapes", "shapes"), ("Data Types", "dtypes"), ("Formats", "formats"))
+}
+
+
+def attribute_column(name: str) -> str:
+    return "EP Size" if name == "ep_size" else f"Runtime {name}"
+
+
+def ran_as(kernel_type: str, launched_kernels: str) -> str:
+    """The kernel that a profiled call really was: the one asked for if it ran, otherwise the longest."""
+    launched = launched_kernels.split(";")
+    return kernel_type if kernel_type in launched else launched[0]
+
+
+def kernel_tables(
+    rows: pa.Table, mapping: Mapping[str, Any], findings: list[Finding]
+) -> Iterator[tuple[str, pa.Table]]:
+    """Each kernel's table, from the latest measurements of a stack's operators."""
+    rows = _filed(rows, mapping)
+    lookups = {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}
+    for lookup in lookups:
+        selection = Selection(rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels))), lookup)
+        findings += selection.findings
+        for kernel in lookup.kernels:
+            own = selection.rows.filter(pc.equal(selection.rows["table"], kernel))
+            if len(own):
+                yield kernel, _csv_table(own, selection.candidates)
+
+
+def _filed(rows: pa.Table, mapping: Mapping[str, Any]) -> pa.Table:
+    """Files each row under the kernel that was asked for, and again under the one that ran, if the mapping has it.
+
+    The first is still needed: the simulator's decomposers and shape rules go by the names that it knows.
+    """
+    entries = [set(kernels_of(entry)) for entry in queried_entries(mapping).values()]
+
+    def second_table(kernel_type: str, launched_kernels: str) -> str | None:
+        ran = ran_as(kernel_type, launched_kernels)
+        return ran if ran != kernel_type and any({ran, kernel_type} <= kernels for kernels in entries) else None
+
+    copies = with_columns(rows, table=mapped(second_table, rows["kernel_type"], rows["launched_kernels"]))
+    return pa.concat_tables([with_columns(rows, table=rows["kernel_type"]), copies.filter(copies["table"].is_valid())])
+
+
+def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
+    columns = {"OP State": mapped(_text, rows["op_state"]), "Accelerator Core": mapped(_text, rows["core_type"])}
+    for heading, name in CELL_COLUMNS.items():
+        cells = pa.chunked_array([mapped(asked_spelling, rows[name])]) if name.endswith("dtypes") else rows[name]
+        columns[heading] = cells if name.endswith("shapes") else mapped(_text, cells)
+    columns[AVERAGE] = pc.round(rows["average"], 6)
+    profiles = candidates.select(["mean_us", "median_us", "std_us", "counters"]).take(rows["profile"])
+    if rows["profile"].null_count < len(rows):
+        for heading, name in (("Average", "mean_us"), ("Median", "median_us"), ("Std", "std_us")):
+            columns[f"Profiling {heading} Duration(us)"] = pc.round(profiles[name], 6)
+    measured = pc.if_else(pc.equal(rows["source"], "profile"), "", rows["counters"])
+    for prefix, counters in (("MicroBench", measured), ("Profiling Average", profiles["counters"].fill_null(""))):
+        columns |= {f"{prefix} {name}": column for name, column in _spread_out(counters).items()}
+    columns |= {attribute_column(name): column for name, column in _spread_out(rows["attrs"]).items()}
+    columns |= {
+        "Spread": pc.round(rows["spread"], 3),
+        "Samples": rows["sample_count"],
+        "Cache": rows["cache"],
+        "Source": rows["source"],
+        "Run ID": rows["run_id"],
+    }
+    for side, heading in (("input", "Measured Data Types"), ("output", "Measured Output Data Types")):
+        if not pc.all(pc.equal(columns[f"{side.title()} Data Types"], rows[f"{side}_dtypes"])).as_py():
+            columns[heading] = mapped(_text, rows[f"{side}_dtypes"])
+    if pc.any(pc.not_equal(rows["launched_kernels"], "")).as_py():
+        columns["Launched Kernels"] = mapped(_text, rows["launched_kernels"])
+    return pa.table(columns)
+
+
+def _spread_out(objects: pa.ChunkedArray) -> dict[str, pa.Array]:
+    """A column for each key in a column of JSON objects."""
+    texts, which = distinct(objects)
+    values = [json.loads(text or "{}") for (text,) in texts]
+    names = sorted({name for value in values for name in value})
+    return {name: pa.array([_cell(value.get(name)) for value in values], pa.string()).take(which) for name in names}
+
+
+def _cell(value: object) -> str | None:
+    if isinstance(value, list):
+        return ",".join(_cell(item) or "" for item in value)
+    if isinstance(value, str):
+        return _text(value)
+    return None if value is None else str(round(value, 6) if isinstance(value, float) else value)
+
+
+def _text(text: str) -> str:
+    """Keeps a spreadsheet from running text out of someone's capture as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

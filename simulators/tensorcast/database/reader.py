@@ -1,0 +1,149 @@
+"""Reading any database directory the way the simulator does, into tables with the ledger's column names."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pydantic import ConfigDict, PositiveInt
+
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
+from opledger.documents.strict_yaml import Document, Schema
+from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_COLUMNS, PROFILING_AVERAGE
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
+from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
+
+# In the simulator's order of preference.
+DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
+COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
+_LISTS = re.compile(r"_values$|_valid_blocks$|_shape$")
+
+
+class NotFetched(InputError):
+    """A table is a Git LFS pointer."""
+
+
+class _MappingFile(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    operator_mappings: dict[str, MappingEntry]
+    communication_data_ref: str | None = None
+    grid_shape: list[PositiveInt] | None = None
+    torch_npu_reference: dict[str, dict[str, Any]] | None = None
+    latency_policy: Policy | None = None
+    query_selection_policy: Policy | None = None
+    interpolation_policy: Policy | None = None
+    dispatch_overhead_us: Overheads | None = None
+
+
+@dataclass(frozen=True)
+class Database:
+    directory: Path
+    mapping: dict[str, Any]
+
+    @classmethod
+    def open(cls, directory: Path) -> "Database":
+        document = Document.read(directory / FILE_NAME)
+        document.validate(_MappingFile)
+        return cls(directory, document.data)
+
+    @property
+    def communication_directory(self) -> Path:
+        return self.directory / (self.mapping.get("communication_data_ref") or ".")
+
+    def tables(self) -> dict[str, Path]:
+        """The file that the simulator opens for each kernel."""
+        beside = {path.stem: path for path in sorted(self.directory.glob("*.csv"))}
+        shared = sorted(self.communication_directory.glob("hcom_*.csv"))
+        return beside | {path.stem: path.resolve() for path in shared}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One CSV as text. `latency` is what the simulator takes from each row, or NaN, and `preference` from where."""
+
+    path: Path
+    cells: pd.DataFrame
+    latency: np.ndarray
+    preference: np.ndarray
+
+    @classmethod
+    def read(cls, path: Path) -> "Sheet":
+        try:
+            cells = pd.read_csv(path, dtype=str, keep_default_na=False, skip_blank_lines=True).fillna("")
+        except pd.errors.EmptyDataError:
+            raise InputError(f"{path} is empty, and the simulator raises on it; delete it") from None
+        except (pd.errors.ParserError, UnicodeDecodeError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"{path} is not the comma-separated UTF-8 that the simulator reads: {cause}") from None
+        if cells.columns[0].startswith("version https://git-lfs"):
+            raise NotFetched(f"{path} is a Git LFS pointer, not the table; run `git lfs pull`")
+        needed = ("message_bytes", "num_devices") if is_collective(path.stem) else ("Input Shapes", "Input Data Types")
+        absent = [name for name in needed if name not in cells] + [AVERAGE] * cells.columns.intersection(
+            DURATIONS
+        ).empty
+        if absent:
+            raise InputError(
+                f"{path} has no column {absent[0]!r}: the simulator needs the exact names, separated by commas, "
+                f"on the first line, which here starts with {cells.columns[0][:60]!r}"
+            )
+        times = np.column_stack([numbers(cells, name) for name in DURATIONS])
+        usable = np.isfinite(times) & (times > 0)
+        preference = usable.argmax(axis=1)
+        latency = np.where(usable.any(axis=1), times[np.arange(len(cells)), preference], np.nan)
+        return cls(path, cells, latency, preference)
+
+    def place(self, row: int) -> str:
+        return f"{self.path}:{row + 2}"
+
+    def kernel_rows(self) -> pa.Table:
+        """The shape, dtype and format cells, the attributes, and each row's `position`."""
+        columns: dict[str, Any] = {"position": np.arange(len(self.cells))}
+        for heading, name in CELL_COLUMNS.items():
+            cells = self.cells[heading] if heading in self.cells else pd.Series([""] * len(self.cells), dtype=str)
+            columns[name] = pa.array(cells.str.replace(r'[\s"]', "", regex=True), pa.string())
+        columns["attrs"] = pa.array(list(self._attributes()), pa.string())
+        return pa.table(columns)
+
+    def _attributes(self) -> Iterator[str]:
+        unprefixed = {"avg_seq_len": "avg_seq_len", "EP Size": "ep_size"}
+        names = {heading: name for heading, name in unprefixed.items() if heading in self.cells}
+        names |= {
+            heading: heading.removeprefix("Runtime ")
+            for heading in self.cells.columns
+            if heading.startswith("Runtime ")
+        }
+
+        @cache
+        def as_json(*texts: str) -> str:
+            cells = zip(names.values(), map(str.strip, texts), strict=True)
+            attrs = {name: _value(name, text) for name, text in cells if text}
+            return json.dumps(attrs, sort_keys=True, separators=(",", ":"))
+
+        return (as_json(*texts) for texts in self.cells[list(names)].to_numpy().tolist())
+
+
+def numbers(cells: pd.DataFrame, heading: str) -> np.ndarray:
+    """A column as floats, with NaN for what is absent or no number."""
+    if heading not in cells:
+        return np.full(len(cells), np.nan)
+    return np.asarray(pd.to_numeric(cells[heading], errors="coerce"), float)
+
+
+def _value(name: str, text: str) -> Any:
+    if re.fullmatch(r"-?\d+([,;]\s*-?\d+)*" if _LISTS.search(name) else r"-?\d+(,\s*-?\d+)+", text):
+        return [int(item) for item in re.split("[,;]", text)]
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", text) and math.isfinite(number := float(text)):
+        return int(number) if number.is_integer() else number
+    return text

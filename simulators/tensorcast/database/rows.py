@@ -1,0 +1,99 @@
+"""The rows of someone's database as cases, for adopting them or measuring them again."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opledger.core.case import Case
+from opledger.core.collective import OPS, Collective, is_collective
+from opledger.core.errors import InputError, InvalidCase
+from opledger.core.finding import Finding
+from opledger.core.stack import is_safe_name
+from opledger.core.tensors import TensorSpec, dtype_name, from_cells
+from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, Database, NotFetched, Sheet, numbers
+from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+
+
+@dataclass(frozen=True)
+class Row:
+    """`fault` says why the simulator can never match the row. Its case then holds only the kernel and the place."""
+
+    position: int
+    case: Case
+    fault: str = ""
+
+
+def read_sheets(database: Database, findings: list[Finding]) -> dict[str, Sheet]:
+    """Raises for a table that was meant to hold rows. Other files that are no tables are skipped with a warning."""
+    named = {kernel for entry in queried_entries(database.mapping).values() for kernel in kernels_of(entry)}
+    sheets = {}
+    for kernel, path in database.tables().items():
+        try:
+            if not is_safe_name(kernel):
+                raise InputError(f"{kernel!r} cannot be a kernel's name")
+            sheets[kernel] = Sheet.read(path)
+        except InputError as error:
+            if isinstance(error, NotFetched) or (kernel in named and not _holds_no_answer(path)):
+                raise
+            findings.append(Finding("file", "warning", f"skipped: {error}", str(path)))
+    return sheets
+
+
+def _holds_no_answer(path: Path) -> bool:
+    """An empty file, or a collective's rows out of a profile, which have no message sizes."""
+    with path.open("rb") as file:
+        header = file.readline(2**16)
+    return not header or (is_collective(path.stem) and b"Input Shapes" in header)
+
+
+def rows_of(sheet: Sheet, grid: Sequence[int]) -> Iterator[Row]:
+    """Lines of nothing but separators, which spreadsheets leave behind, are no rows."""
+    filled = (sheet.cells != "").any(axis=1).tolist()
+    rows = _collectives(sheet, grid) if is_collective(sheet.path.stem) else _kernels(sheet)
+    return (row for row in rows if filled[row.position])
+
+
+def _faulty(sheet: Sheet, position: int, fault: str) -> Row:
+    return Row(position, Case.of(sheet.path.stem, (), attrs={"row": position + 1}), fault)
+
+
+def _kernels(sheet: Sheet) -> Iterator[Row]:
+    for cells in sheet.kernel_rows().to_pylist():
+        inputs, outputs = (
+            _specs(*(cells[f"{side}_{name}"] for name in ("shapes", "dtypes", "formats")))
+            for side in ("input", "output")
+        )
+        if any(spec.shape for spec in inputs):
+            yield Row(cells["position"], Case(sheet.path.stem, inputs, outputs, cells["attrs"]))
+        else:
+            yield _faulty(sheet, cells["position"], "no shape: the input shapes are blank or are not whole numbers")
+
+
+def _specs(shapes: str, dtypes: str, formats: str) -> tuple[TensorSpec, ...]:
+    try:
+        specs = from_cells(shapes, dtypes, formats)
+    except ValueError:
+        return ()
+    return specs if all(size >= 0 for spec in specs for size in spec.shape) else ()
+
+
+def _collectives(sheet: Sheet, grid: Sequence[int]) -> Iterator[Row]:
+    kernel = sheet.path.stem
+    dtypes = sheet.cells["dtype"].tolist() if "dtype" in sheet.cells else [""] * len(sheet.cells)
+    columns = (numbers(sheet.cells, name).tolist() for name in COLLECTIVE_KEY)
+    for position, (dtype, size, ranks, tier) in enumerate(zip(dtypes, *columns, strict=True)):
+        # Without that column, the simulator gives a row to every tier.
+        spanned = (level for level in range(len(grid)) if ranks <= math.prod(grid[level:]))
+        tiers = [tier] if "topology_tier" in sheet.cells else list(spanned) or [0]
+        if not all(0 <= count < 2**63 and count == int(count) for count in (size, ranks, *tiers)) or not size * ranks:
+            yield _faulty(sheet, position, f"no size: one of {', '.join(COLLECTIVE_KEY)} is not a whole number")
+            continue
+        for level in tiers:
+            attrs = dict(zip(COLLECTIVE_KEY, map(int, (size, ranks, level)), strict=True))
+            case = Case.of(kernel, [TensorSpec((), dtype_name(dtype.strip() or "undefined"))], attrs=attrs)
+            try:
+                yield Row(position, Collective.from_case(case).case if kernel in OPS else case)
+            except InvalidCase:
+                # The simulator reads neither the dtype nor the element count, so the row still answers.
+                yield Row(position, case)

@@ -1,0 +1,157 @@
+"""Choosing and ordering a kernel's rows so that the simulator gets each row's own number back."""
+
+from collections import defaultdict
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opledger.core.case import Case
+from opledger.core.finding import Finding, Severity
+from opledger.simulators.tensorcast.matching.keys import (
+    Keys,
+    Lookup,
+    asked_spelling,
+    attention_rivals,
+    keys_of,
+    lacks_attributes,
+    misaligned,
+    readable,
+    shadowed,
+    transposed_first,
+)
+from opledger.storage.columns import Flags, Integers, codes, flags, mapped, run_starts, with_columns
+
+_SOURCE_ORDER = {"microbench": 0, "database": 1, "profile": 2}
+_DTYPE_ORDER = {"DT_BF16": 0, "FLOAT16": 1, "FLOAT": 2}
+
+
+class Selection:
+    """`rows` are in file order. Besides the ledger's columns they have:
+
+    table      the kernel whose CSV the row goes into
+    average    the value for `Average Duration(us)`, or null
+    profile    the position in `candidates` of the whole-model timing of the same call, or null
+    """
+
+    def __init__(self, candidates: pa.Table, lookup: Lookup) -> None:
+        self.findings: list[Finding] = []
+        self._lookup = lookup
+        unusable = ~readable(candidates[f"{lookup.side}_shapes"]) | ~readable(candidates["input_shapes"])
+        self._report(candidates, unusable, "unmatchable", "info", "have no shape for the simulator to match")
+        unkeyed = lacks_attributes(candidates, lookup)
+        self._report(candidates, unkeyed, "unmatchable", "info", "lack the sequence lengths that the simulator matches")
+        backward = transposed_first(candidates, lookup)
+        self._report(candidates, backward, "transposed", "info", "multiply a transposed first input, and are left out")
+        if (left_out := unusable | unkeyed | backward).any():
+            candidates = candidates.filter(~left_out)
+        self.candidates = self.rows = _without_holes(candidates, misaligned(candidates, lookup))
+        if len(candidates):
+            self._select()
+
+    def _select(self) -> None:
+        rows, lookup = self.candidates, self._lookup
+        keys = keys_of(rows, lookup)
+        source = codes(_SOURCE_ORDER.__getitem__, rows["source"])
+        dtype = codes(lambda cell: _DTYPE_ORDER.get(cell.split(";")[0], 3), rows[f"{lookup.side}_dtypes"])
+        # Of cases that the simulator cannot tell apart, the largest: the choice then holds from night to night.
+        preference = (-np.arange(len(rows)), -rows["bytes_moved"].to_numpy(), dtype, source)
+        order = np.lexsort((*preference, keys.kind, *(-keys.dims.T[::-1])))
+        starts = run_starts(keys.whole[order])
+        winner = np.empty(len(rows), np.int64)
+        winner[order] = order[starts][np.cumsum(starts) - 1]
+
+        own = winner == np.arange(len(rows))
+        profiled = flags(pc.equal(rows["source"], "profile"))
+        # The same measurement filed under a second kernel, or another source's timing of the same call.
+        copy, same_call = own.copy(), own.copy()
+        if not own.all():
+            copy = _alike(rows, winner, "case_id", "source")
+            same_call = _alike(rows, winner, "input_shapes", "input_dtypes", "attrs")
+        profile = np.full(len(rows), -1)
+        timings = order[(same_call & profiled)[order]][::-1]
+        profile[winner[timings]] = timings
+        self._report(rows, ~(copy | same_call), "same-key", "info", "are not told apart from a published row")
+        kept = copy & ~self._attention_losers(keys, own)[winner]
+
+        chosen = order[kept[order]]
+        average = np.where(profiled, np.nan, rows["median_us"].to_numpy())
+        table = rows["table"].take(chosen)
+        if len(set(source)) > 1 or len(pc.unique(table)) > 1:
+            chosen, table = self._mend_shadows(keys, chosen, table.to_pylist(), average)
+        self.rows = with_columns(
+            rows.take(chosen),
+            table=table,
+            average=pa.array(average[chosen], from_pandas=True),
+            profile=pa.array(profile[winner[chosen]], mask=profile[winner[chosen]] < 0),
+        )
+        dtypes = self.rows[f"{lookup.side}_dtypes"]
+        respelled = flags(mapped(lambda cell: asked_spelling(cell) != cell, dtypes, kind=pa.bool_()))
+        message = "were measured in float16 and are published as DT_BF16, the simulator's name for both"
+        self._report(self.rows, respelled, "dtype-spelling", "warning", message)
+
+    def _attention_losers(self, keys: Keys, own: Flags) -> Flags:
+        """No order serves both of two rivals, so the newer run's stays, and within a run the smaller batch's."""
+        losers = np.zeros(len(own), bool)
+        if self._lookup.mode != "attention":
+            return losers
+        winners = np.flatnonzero(own)
+        rivals: dict[int, list[int]] = defaultdict(list)
+        for first, second in attention_rivals(keys.take(winners)):
+            rivals[winners[first]].append(winners[second])
+            rivals[winners[second]].append(winners[first])
+        measured = flags(pc.equal(self.candidates["source"], "microbench"))
+        run = codes(str, self.candidates["run_id"])
+        for row in sorted(rivals, key=lambda row: (not measured[row], -run[row], keys.dims[row, 0])):
+            losers[rivals[row]] |= not losers[row]
+        message = (
+            "are withheld, and the simulator answers them from another token count at the same context length, "
+            "because it pads 1 to 15 tokens to 16, 32 or 64 both ways; keep such batches in separate stores"
+        )
+        self._report(self.candidates, losers, "attention-padding", "warning", message)
+        return losers
+
+    def _mend_shadows(
+        self, keys: Keys, chosen: Integers, tables: list[str], average: np.ndarray
+    ) -> tuple[Integers, pa.Array]:
+        """Order within a file cannot beat an earlier file or a preferred duration column.
+
+        A row that loses to a smaller one that way is repeated in that row's file, under that row's column.
+        """
+        lookup, mean = self._lookup, self.candidates["mean_us"].to_numpy()
+        file = np.array([lookup.kernels.index(table) for table in tables])
+        by_position = lookup.mode != "inputs"
+        precedence = (2 * file + np.isnan(average[chosen]) * (not by_position)) * len(chosen) + np.arange(len(chosen))
+        ids = self.candidates["case_id"].take(chosen).to_pylist()
+        placed = {filing: position for position, filing in enumerate(zip(ids, tables, strict=True))}
+        for row, shadow in list(shadowed(keys.take(chosen), precedence)):
+            placed.setdefault((ids[row], tables[shadow]), row)
+            if np.isnan(average[chosen[row]]) and not np.isnan(average[chosen[shadow]]):
+                average[chosen[row]] = mean[chosen[row]]
+        ordered = sorted((position, table) for (_, table), position in placed.items())
+        return chosen[[position for position, _ in ordered]], pa.array([table for _, table in ordered])
+
+    def _report(self, rows: pa.Table, which: Flags, check: str, severity: Severity, predicate: str) -> None:
+        if which.any():
+            example = Case.from_json(rows.slice(int(which.argmax()), 1).to_pylist()[0])
+            message = f"{which.sum()} measurements, such as {example}, {predicate}"
+            self.findings.append(Finding(check, severity, message, f"{self._lookup.kernels[0]}.csv"))
+
+
+def _alike(rows: pa.Table, other: Integers, *columns: str) -> Flags:
+    return flags(reduce(pc.and_, (pc.equal(rows[column], rows[column].take(other)) for column in columns)))
+
+
+def _without_holes(rows: pa.Table, holed: Flags) -> pa.Table:
+    if not holed.any():
+        return rows
+
+    def compacted(shapes: str, cell: str) -> str:
+        return ";".join(item for shape, item in zip(shapes.split(";"), cell.split(";"), strict=False) if shape)
+
+    names = ("input_shapes", "input_dtypes", "input_formats")
+    mended = {
+        name: pc.if_else(holed, mapped(compacted, rows["input_shapes"], rows[name]), rows[name]) for name in names
+    }
+    return with_columns(rows, **mended)

@@ -1,0 +1,1 @@
+"""Answering latency queries from a TensorCast database."""

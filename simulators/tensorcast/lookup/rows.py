@@ -1,0 +1,128 @@
+"""A published CSV as rows that say what was really measured, in the notation of suites."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
+from opledger.core.tensors import NZ, TensorSpec, dtype_name, from_cells
+from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
+from opledger.simulators.tensorcast.database.origins import with_origins
+from opledger.simulators.tensorcast.database.reader import DURATIONS, Sheet, numbers
+from opledger.simulators.tensorcast.matching.keys import readable
+from opledger.storage.columns import mapped
+
+IDENTITY = ["inputs", "outputs", "attrs"]
+
+# Columns of other writers' tables that say where a row came from, or repeat its shapes.
+_DESCRIPTIVE = re.compile(r"source_profile|case_id|metadata_completeness|.*_shape|.*_raw")
+_TENSOR = re.compile(r"([\w.]+)\[((?:\d{1,15},)*\d{1,15})?\](:nz)?", re.ASCII)
+_SIZES = re.compile(r"\[([\d,]+)\]")
+
+
+def read_rows(path: Path) -> pd.DataFrame:
+    """The columns are IDENTITY, `latency_us`, `spread`, `source` and `run_id`. Of equal rows, the first is kept."""
+    sheet = Sheet.read(path)
+    collective = is_collective(path.stem)
+    cells = with_origins(sheet.cells, path) if collective else sheet.cells
+    rows = _collectives(cells) if collective else _kernels(sheet)
+    profiled = sheet.preference == DURATIONS.index(PROFILING_AVERAGE)
+    spread = numbers(cells, "Spread")
+    rows = rows.assign(
+        latency_us=sheet.latency,
+        spread=np.where(np.isfinite(spread) & (spread >= 0), spread, np.nan),
+        source=cells.get("Source", ""),
+        run_id=cells.get("Run ID", ""),
+    )
+    rows["source"] = rows["source"].where(rows["source"] != "", np.where(profiled, "profile", "database"))
+    rows = rows.iloc[np.argsort(sheet.preference, kind="stable")]
+    return rows.dropna(subset=[*IDENTITY, "latency_us"]).drop_duplicates(IDENTITY).reset_index(drop=True)
+
+
+def _collectives(cells: pd.DataFrame) -> pd.DataFrame:
+    def attrs(size: float, ranks: float, tier: float, dtype: str) -> str | None:
+        if not (0 < size < 2**63 and 0 < ranks < 2**63):
+            return None
+        known = {"dtype": dtype_name(dtype) or None, "topology_tier": int(tier) if np.isfinite(tier) else None}
+        counts = {"message_bytes": int(size), "num_devices": int(ranks)}
+        return to_json(counts | {name: value for name, value in known.items() if value is not None})
+
+    counts = (numbers(cells, name) for name in ("message_bytes", "num_devices", "topology_tier"))
+    described = list(map(attrs, *counts, cells.get("dtype", [""] * len(cells))))
+    return pd.DataFrame({"attrs": described}, cells.index, dtype=object).assign(inputs="", outputs="")
+
+
+def _kernels(sheet: Sheet) -> pd.DataFrame:
+    cells = sheet.kernel_rows()
+    columns: dict[str, Any] = {}
+    # The simulator's name for float16 is DT_BF16, so what was measured is in columns of its own.
+    for side, heading in (("input", "Measured Data Types"), ("output", "Measured Output Data Types")):
+        shapes, dtypes, formats = (cells[f"{side}_{name}"].to_pylist() for name in ("shapes", "dtypes", "formats"))
+        if heading in sheet.cells:
+            dtypes = [true or told for true, told in zip(sheet.cells[heading].tolist(), dtypes, strict=True)]
+        unreadable = None if side == "input" else ""
+        rows = zip(readable(cells[f"{side}_shapes"]).tolist(), shapes, dtypes, formats, strict=True)
+        columns[f"{side}s"] = [(fine and _spelled(*row)) or unreadable for fine, *row in rows]
+    columns["attrs"] = mapped(_without_descriptions, cells["attrs"]).to_pylist()
+    return pd.DataFrame(columns, dtype=object)
+
+
+def _without_descriptions(attrs: str) -> str:
+    return to_json({name: value for name, value in json.loads(attrs).items() if not _DESCRIPTIVE.fullmatch(name)})
+
+
+def _spelled(shapes: str, dtypes: str, formats: str) -> str:
+    """Empty if some shape has no dtype."""
+    if shapes.rstrip(";").count(";") > dtypes.count(";"):
+        return ""
+    if NZ in formats:
+        return spelled(from_cells(shapes, dtypes, formats))
+    slots = shapes.split(";")
+    return _template(len(slots), dtypes).format(*slots)
+
+
+@cache
+def _template(slots: int, dtypes: str) -> str:
+    specs = from_cells(";" * (slots - 1), dtypes, "")
+    names = (re.sub(r"[^\w.]", "_", spec.dtype) for spec in specs[:slots])
+    return ";".join(f"{name}[{{{slot}}}]" for slot, name in enumerate(names) if name != "undefined")
+
+
+def spelled(specs: Iterable[TensorSpec]) -> str:
+    return ";".join(str(spec) for spec in specs if not spec.absent)
+
+
+def canonical(tensors: str) -> str:
+    """A user's tensors as rows spell them. Unlike a suite's, they may have dtypes that opledger cannot measure."""
+    parts = []
+    for text in "".join(tensors.split()).split(";"):
+        if text not in ("", "-"):
+            match = _TENSOR.fullmatch(text.replace(":NZ", ":nz"))
+            if not match:
+                raise InputError(f"{text!r} is not a tensor; write it like bf16[16,1024], and separate tensors with ;")
+            sizes = ",".join(str(int(size)) for size in match[2].split(",")) if match[2] else ""
+            parts.append(f"{dtype_name(match[1])}[{sizes}]{match[3] or ''}")
+    return ";".join(parts)
+
+
+def outline(tensors: str) -> tuple[str, list[int]]:
+    """`bf16[16,8]` gives `bf16[{},{}]` and its sizes."""
+    parts = _SIZES.split(tensors)
+    shapes = parts[1::2]
+    parts[1::2] = ["[{}" + ",{}" * shape.count(",") + "]" for shape in shapes]
+    return "".join(parts), list(map(int, ",".join(shapes).split(","))) if shapes else []
+
+
+def to_json(attrs: Mapping[str, Any]) -> str:
+    return json.dumps(attrs, sort_keys=True)
+
+
+def label(inputs: str, attrs: Mapping[str, Any]) -> str:
+    return " ".join([inputs.replace(";", "; "), *(f"{name}={value}" for name, value in attrs.items())]).strip()

@@ -1,0 +1,50 @@
+"""The tables of one stack's database, ours or not."""
+
+from pathlib import Path
+
+from opledger.core.errors import InputError
+from opledger.documents.strict_yaml import suggest
+from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.lookup.rows import read_rows
+from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.matching.keys import lookup_of
+
+
+def stack_directories(path: Path) -> dict[str, Path]:
+    """The stacks' directories by name, for one of them, a directory above several, or a store."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a directory")
+    root = (path / "database" if (path / "database").is_dir() else path).resolve()
+    for depth in range(4):
+        if found := sorted(root.glob("*/" * depth + FILE_NAME)):
+            return {"/".join(file.parts[-4:-1]): file.parent for file in found}
+    raise InputError(f"{path} holds no {FILE_NAME}, so it is not a database")
+
+
+class Tables:
+    """Each table is read when it is first asked for."""
+
+    def __init__(self, directory: Path) -> None:
+        database = Database.open(directory)
+        self.directory, self.mapping, self.paths = directory, database.mapping, database.tables()
+        self._read: dict[str, Table] = {}
+
+    @classmethod
+    def at(cls, path: Path) -> "Tables":
+        stacks = stack_directories(path.expanduser())
+        if len(stacks) > 1:
+            raise InputError(f"{path} holds {len(stacks)} stacks; name one of {', '.join(stacks)}")
+        return cls(*stacks.values())
+
+    def __getitem__(self, kernel: str) -> Table:
+        if kernel not in self._read:
+            if kernel not in self.paths:
+                remedy = suggest(kernel, self.paths) if self.paths else "it has no tables at all"
+                raise NotMeasured(f"the database has no table of {kernel}; {remedy}")
+            try:
+                rows = read_rows(self.paths[kernel])
+            except OSError as error:
+                raise InputError(f"cannot read {self.paths[kernel]}: {error.strerror}") from error
+            self._read[kernel] = Table(kernel, rows, lookup_of(kernel, self.mapping))
+        return self._read[kernel]

@@ -1,0 +1,1 @@
+"""Generating op_mapping.yaml, which tells TensorCast the table that answers each of its operators."""

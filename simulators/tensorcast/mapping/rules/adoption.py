@@ -1,0 +1,42 @@
+"""Keeping what is particular to an adopted op_mapping.yaml as rules of the store."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from opledger.core.finding import Finding
+from opledger.core.stack import Stack
+from opledger.documents.strict_yaml import Document
+from opledger.simulators.tensorcast.mapping.rules.builtin import builtin_rules
+from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
+from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, POLICIES, save_rules
+
+
+def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:
+    """An entry that agrees with ours is not frozen: it keeps its notes, and goes on following the evidence."""
+    earlier = Document.read(directory / ADOPTED).data if (directory / ADOPTED).exists() else {}
+    ours, theirs = builtin_rules(stack).entries, mapping["operator_mappings"]
+    entries, notes, references = (
+        {name: value for name, value in earlier.get(section, {}).items() if name not in theirs}
+        for section in ("operator_mappings", "notes", "torch_npu_reference")
+    )
+    for op, written in theirs.items():
+        entry = {key: value for key, value in written.items() if key not in ("origin", "notes")}
+        if faults := entry_faults(op, entry):
+            yield Finding("mapping-contract", "warning", f"{op} {' and '.join(faults)}, so ours replaces it", place)
+            continue
+        if entry != ours.get(op):
+            entries[op] = entry
+        if "notes" in written:
+            notes[op] = written["notes"]
+    if gaps := sorted(op for op in ours.keys() - theirs.keys() - entries.keys() if not op.startswith("profiling.")):
+        message = f"{len(gaps)} operators that it leaves unmapped take our entries: {', '.join(gaps)}"
+        yield Finding("unmapped", "info", message, place)
+    content = {
+        "operator_mappings": entries,
+        "notes": notes,
+        "torch_npu_reference": references | (mapping.get("torch_npu_reference") or {}),
+        **{policy: mapping.get(policy) or {} for policy in POLICIES},
+        **{key: mapping[key] for key in ["dispatch_overhead_us"] if mapping.get(key)},
+    }
+    save_rules(directory / ADOPTED, content)

@@ -1,0 +1,128 @@
+"""A store's own rules for a stack: entries adopted from an existing database, then the user's overrides."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import AfterValidator, ConfigDict, PositiveInt, model_validator
+
+from opledger.core.stack import is_safe_name
+from opledger.documents.strict_yaml import Document, Schema, suggest
+from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads, Rules, merged
+from opledger.storage.files import replacing
+
+ADOPTED, OVERRIDES, PLUGINS = "adopted.yaml", "overrides.yaml", "plugins.yaml"
+POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
+
+
+def _table_name(name: str) -> str:
+    if not is_safe_name(name):
+        raise ValueError(f"{name!r} cannot name a table; use letters, digits and _")
+    return name
+
+
+_Kernel = Annotated[str, AfterValidator(_table_name)]
+
+
+class _Open(Schema):
+    """The simulator knows more keys than opledger reads, so others are let through."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain(cls, data: Any) -> Any:
+        try:
+            json.dumps(data, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("may hold only text, finite numbers, lists and keys; put a date in quotes") from None
+        return data
+
+
+class Policy(_Open):
+    kernel_overrides: dict[str, dict[str, Any]] = {}
+
+
+class MappingEntry(_Open):
+    kernel_type: _Kernel | None = None
+    alternate_kernel_types: list[_Kernel] = []
+    sub_kernels: list[_Kernel] = []
+    tc_input_count: PositiveInt | None = None
+    query_mode: Literal["elementwise", "attention_special", "moe_fused", "mtp_projection"] | None = None
+    composite: bool = False
+    zero_cost: bool = False
+    accepted_miss: str | bool = False
+    category: str | None = None
+
+
+class _UserRules(Schema):
+    operator_mappings: dict[str, MappingEntry | None] = {}
+    torch_npu_reference: dict[str, dict[str, Any]] = {}
+    notes: dict[str, Any] = {}
+    latency_policy: Policy = Policy()
+    query_selection_policy: Policy = Policy()
+    interpolation_policy: Policy = Policy()
+    dispatch_overhead_us: Overheads | None = None
+
+
+def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str]) -> None:
+    """An entry replaces the whole entry beneath it, and `null` removes one.
+
+    A plugin's entry replaces one only once its kernel is among the `measured`: a failure must not cost a good answer.
+    """
+    for name, origin in ((ADOPTED, "adopted"), (PLUGINS, "plugin"), (OVERRIDES, "override")):
+        if not (directory / name).exists():
+            continue
+        document = Document.read(directory / name)
+        file = document.validate(_UserRules)
+        rules.sources.append(name)
+        for op, entry in file.operator_mappings.items():
+            if name == OVERRIDES:
+                _check_override(document, op, entry, rules)
+            if entry is None:
+                rules.entries.pop(op, None)
+            elif name != PLUGINS or op not in rules.entries or entry.kernel_type in measured:
+                rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
+        for op in file.notes.keys() & rules.entries.keys():
+            rules.entries[op]["notes"] = file.notes[op]
+        settings = file.model_dump(include={*POLICIES, "torch_npu_reference"}, exclude_unset=True)
+        # An adopted database keeps its own policies whole: mixing in ours could change its answers.
+        rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
+        if file.dispatch_overhead_us is not None:
+            rules.dispatch_overhead_us = file.dispatch_overhead_us
+
+
+def _check_override(document: Document, op: str, entry: MappingEntry | None, rules: Rules) -> None:
+    """Refuses the slips that the simulator would pass over in silence."""
+    key = ["operator_mappings", op]
+    if op not in rules.entries and (entry is None or (op.count(".") != 2 and not op.startswith("profiling."))):
+        overloads = [name for name in rules.entries if name.startswith(f"{op}.")]
+        close = overloads[:1] or difflib.get_close_matches(op, rules.entries, n=1)
+        fault = "is not mapped, so it cannot be removed" if entry is None else "is not namespace.operator.overload"
+        raise document.error(key, fault + "".join(f"; did you mean {name}?" for name in close))
+    if entry is None:
+        return
+    for extra in entry.model_extra or ():
+        if difflib.get_close_matches(extra.lower(), MappingEntry.model_fields, cutoff=0.85):
+            raise document.error([*key, extra], f"unknown key; {suggest(extra, MappingEntry.model_fields)}")
+    if not (entry.kernel_type or entry.composite or entry.zero_cost or entry.accepted_miss):
+        needs = "kernel_type, composite, zero_cost or accepted_miss"
+        raise document.error(key, f"replaces the whole entry, so it needs {needs}")
+
+
+def save_served(directory: Path, served: Mapping[str, str]) -> None:
+    """Remembers which simulator operators plugins answer, so that publishing need not load the plugins."""
+    if served:
+        entries = Document.read(directory / PLUGINS).data["operator_mappings"] if (directory / PLUGINS).exists() else {}
+        save_rules(
+            directory / PLUGINS, {"operator_mappings": entries | {op: {"kernel_type": k} for op, k in served.items()}}
+        )
+
+
+def save_rules(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as scratch:
+        text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
+        scratch.write_text(f"# Written by opledger. Your own changes belong in {OVERRIDES}.\n{text}", encoding="utf-8")

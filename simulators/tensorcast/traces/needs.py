@@ -1,0 +1,107 @@
+"""The cases that answer whole traces, merged and ordered by their share of the model's time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opledger.collectors.operators.catalogue import Catalogue
+from opledger.core.case import Case
+from opledger.core.collective import Collective
+from opledger.core.errors import InvalidCase
+from opledger.core.stack import DeviceKind
+from opledger.simulators.tensorcast.traces.calls import Call, Query, Trace, Unanswerable
+from opledger.simulators.tensorcast.traces.padding import padded_cases
+from opledger.simulators.tensorcast.traces.queries import searches_of, under_sequence_parallelism
+from opledger.simulators.tensorcast.traces.rows import row_for
+
+
+@dataclass(frozen=True)
+class Need:
+    """`calls` counts the case's launches in all traces. One with none is a padded size or a variant of another."""
+
+    case: Case
+    calls: int
+    share: float
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    op: str
+    reason: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The shares of `needs` and `unsupported`, and `free_share`, add up to 1. Every trace weighs the same."""
+
+    needs: list[Need]
+    unsupported: list[Unsupported]
+    free_share: float
+
+
+def cases_of(
+    call: Call, mapping: Mapping[str, Any], catalogue: Catalogue, kind: DeviceKind, grid: Sequence[int]
+) -> list[Case]:
+    """The completed cases whose times the simulator adds up for a call: none if it is free. Raises Unanswerable."""
+    entry = mapping["operator_mappings"].get(call.op)
+    if entry is None:
+        raise Unanswerable("the mapping has no entry for it; add one to the stack's overrides.yaml")
+    try:
+        searches = searches_of(call, entry, grid)
+    except InvalidCase as error:
+        raise Unanswerable(str(error)) from None
+    return [search.case if isinstance(search, Collective) else _case(search, catalogue, kind) for search in searches]
+
+
+def _case(query: Query, catalogue: Catalogue, kind: DeviceKind) -> Case:
+    """From the first of the query's kernels that can answer it."""
+    reasons = []
+    for operator in (catalogue[kernel] for kernel in query.kernels if kernel in catalogue):
+        if operator.ascend_only and kind != "npu":
+            reasons.append(f"{operator.kernel_type} exists only on Ascend")
+            continue
+        try:
+            return row_for(query, operator, kind)
+        except InvalidCase as error:
+            reasons.append(str(error))
+    raise Unanswerable(reasons[0] if reasons else f"the catalogue has no {query.kernels[0]}; declare it in a plugin")
+
+
+def demand_of(
+    traces: Sequence[Trace], mapping: Mapping[str, Any], catalogue: Catalogue, kind: DeviceKind, grid: Sequence[int]
+) -> Demand:
+    calls: Counter[Case] = Counter()
+    shares: dict[Case, float] = defaultdict(float)
+    ops: dict[Case, set[str]] = defaultdict(set)
+    refused: dict[tuple[str, str], float] = defaultdict(float)
+    free = 0.0
+    for trace in traces:
+        weights = trace.times_us if any(trace.times_us) else trace.counts
+        whole = sum(weights) * len(traces)
+        for call, count, weight in zip(trace.calls, trace.counts, weights, strict=True):
+            try:
+                cases = cases_of(call, mapping, catalogue, kind, grid)
+            except Unanswerable as error:
+                refused[call.op, str(error)] += weight / whole
+                continue
+            if not cases:
+                free += weight / whole
+            for case in cases:
+                calls[case] += count
+                # A trace has one time for the whole call.
+                shares[case] += weight / whole / len(cases)
+                ops[case].add(call.op)
+    asked = sorted(calls, key=lambda case: -shares[case])
+    needs = {case: Need(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
+    for case in asked:
+        entries = (mapping["operator_mappings"][op] for op in needs[case].ops)
+        others = [other for entry in entries for other in under_sequence_parallelism(case, entry)]
+        if case.kernel_type in catalogue:
+            others += padded_cases(case, catalogue[case.kernel_type])
+        for other in others:
+            needs.setdefault(other, Need(other, 0, 0.0, needs[case].ops))
+    unsupported = (Unsupported(op, reason, share) for (op, reason), share in refused.items())
+    return Demand(list(needs.values()), sorted(unsupported, key=lambda item: -item.share), free)

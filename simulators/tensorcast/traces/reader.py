@@ -1,0 +1,122 @@
+"""Reading a trace file as a stream, keeping each distinct call once."""
+
+import codecs
+import gzip
+import itertools
+import math
+import zlib
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+
+from opledger.core.errors import InputError
+from opledger.simulators.tensorcast.traces.calls import Call, Trace
+from opledger.simulators.tensorcast.traces.query_file import read_queries
+from opledger.simulators.tensorcast.traces.reprs import parse, parse_inputs
+
+MAX_DISTINCT_CALLS = 100_000
+MAX_DISTINCT_CHARACTERS = 2**27
+
+_HOW = "write one by giving the simulator --compile --chrome-trace-file FILE"
+
+
+def read_trace(path: str | Path) -> Trace:
+    """A Chrome trace, or query demands if the name ends in `.jsonl`. A further `.gz` means gzip."""
+    name = Path(path).name.lower()
+    opener: Any = gzip.open if name.endswith(".gz") else open
+    try:
+        with opener(path, "rb") as file:
+            if not file.peek(1):
+                raise InputError(f"{path} is empty; {_HOW}")
+            if file.peek(3).startswith(codecs.BOM_UTF8):
+                file.read(3)
+            start = file.tell()
+            if name.removesuffix(".gz").endswith(".jsonl"):
+                trace = read_queries(str(path), file)
+            else:
+                trace = _read_events(str(path), ijson.items(file, "traceEvents.item", use_float=True))
+            if not trace.calls:
+                file.seek(start)
+                raise InputError(f"{path} {_instead(file)}; {_HOW}")
+            return trace
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"trace {path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    except (ijson.JSONError, UnicodeError) as error:
+        cause = str(error).splitlines()[0][:80]
+        raise InputError(
+            f"trace {path} is not whole JSON in UTF-8 ({cause}); "
+            "a gzipped trace must end in .gz, and query demands in .jsonl"
+        ) from None
+
+
+def _instead(file: IO[bytes]) -> str:
+    start = itertools.islice(ijson.parse(file, multiple_values=True), 10_000)
+    if any(prefix in ("misses", "m1") for prefix, _, _ in start):
+        return "is a miss report, which lacks dtypes, rank groups and sequence lengths"
+    return "holds no operator calls of the simulator"
+
+
+def _read_events(name: str, events: Iterable[Any]) -> Trace:
+    positions: dict[tuple[str, str, str], int] = {}
+    calls: list[Call] = []
+    counts: list[int] = []
+    times: list[float] = []
+    order = array("I")
+    model, characters = None, 0
+    for number, event in enumerate(events):
+        try:
+            if event["ph"] != "X":
+                continue
+            # Each performance model of a simulation repeats every call under a pid of its own.
+            if not calls:
+                model = event.get("pid")
+            elif event.get("pid") != model:
+                continue
+            key = (event["name"], event["args"]["Inputs"], event["args"]["Output"])
+            position = positions.get(key)
+            if position is None:
+                characters += sum(map(len, key))
+                _check_size(name, len(calls), characters)
+                position = positions[key] = len(calls)
+                calls.append(_call(*key))
+                counts.append(0)
+                times.append(0.0)
+            if not 0 <= event["dur"] < math.inf:
+                raise ValueError(f"its duration is {event['dur']}")
+            times[position] += event["dur"]
+        except (KeyError, TypeError):
+            raise InputError(
+                f"trace {name}, event {number}: needs ph, name, a number dur, args.Inputs and args.Output; {_HOW}"
+            ) from None
+        except ValueError as error:
+            raise InputError(f"trace {name}, event {number}: {error}") from None
+        counts[position] += 1
+        order.append(position)
+    width = _tensor_parallel(calls)
+    return Trace(name, tuple(replace(call, tensor_parallel=width) for call in calls), (*counts,), (*times,), order)
+
+
+def _check_size(name: str, calls: int, characters: int) -> None:
+    if calls >= MAX_DISTINCT_CALLS or characters > MAX_DISTINCT_CHARACTERS:
+        raise InputError(
+            f"trace {name} has more than {MAX_DISTINCT_CALLS} distinct calls, or more than "
+            f"{MAX_DISTINCT_CHARACTERS >> 20} MiB of them; split it"
+        )
+
+
+def _call(op: str, inputs: str, output: str) -> Call:
+    if not all(isinstance(text, str) for text in (op, inputs, output)):
+        raise ValueError("its name, Inputs and Output must be text")
+    args, kwargs = parse_inputs(inputs)
+    return Call(op, args, parse(output), kwargs)
+
+
+def _tensor_parallel(calls: list[Call]) -> int | None:
+    """The size of the groups that reduce, which is the tensor-parallel size. None if they differ."""
+    reducing = (call for call in calls if call.name.endswith(("all_reduce", "reduce_scatter")) and call.args)
+    sizes = {len(call.args[-1]) for call in reducing if isinstance(call.args[-1], tuple)} or {1}
+    return sizes.pop() if len(sizes) == 1 else None

@@ -1,0 +1,1 @@
+"""Deciding which measured times to believe."""

@@ -1,0 +1,101 @@
+"""Publishing values that were held back, by adding them to the ledger again as good ones."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opledger.core.case import Case
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding
+from opledger.core.measurement import new_run_id
+from opledger.core.stack import Stack
+from opledger.documents.strict_yaml import suggest
+from opledger.storage import ledger
+from opledger.storage.runs import RunDirectory
+from opledger.storage.store import Store
+from opledger.tasks.checking.history import ACCEPTED, read_pasts, spelt_us, suspect_runs
+
+
+@dataclass(frozen=True)
+class Held:
+    """A suspect value that nothing good has followed. `row` is its row of the ledger."""
+
+    stack: Stack
+    row: pa.Table
+    published_us: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        row = self.row.drop_columns(["measured_at"]).to_pylist()[0]
+        return {
+            "stack": str(self.stack),
+            "case": str(Case.from_json(row)),
+            **{name: row[name] for name in ("case_id", "kernel_type", "run_id", "reason")},
+            "published_us": self.published_us,
+            "held_us": row["median_us"],
+        }
+
+
+def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernels: Collection[str]) -> list[Held]:
+    """All of them, or those with one of the ids and of one of the kernels."""
+    stacks = {str(each): each for each in ledger.stacks(store)}
+    if not stacks:
+        raise InputError(f"{store.location} holds no measurements")
+    if stack and (stack := str(Stack.parse(stack))) not in stacks:
+        raise InputError(f"the store has no stack {stack}; {suggest(stack, stacks)}")
+    held = [each for name, parsed in stacks.items() if stack in (None, name) for each in _held(store, parsed)]
+    for column, names in (("case_id", case_ids), ("kernel_type", kernels)):
+        spelt = [each.row[column][0].as_py().lower() for each in held]
+        if absent := [name for name in names if name.lower() not in spelt]:
+            raise InputError(f"nothing is held back for {absent[0]}; `opledger accept` lists what is")
+        wanted = {name.lower() for name in names}
+        held = [each for each, name in zip(held, spelt, strict=True) if not wanted or name in wanted]
+    if case_ids and len({each.stack for each in held}) > 1 and len(held) > len(set(case_ids)):
+        raise InputError("that case is held back on several stacks; choose one with --stack")
+    return held
+
+
+def _held(store: Store, stack: Stack) -> list[Held]:
+    suspects = suspect_runs(store, stack)
+    pasts = read_pasts(store, stack) if suspects else {}
+    held = []
+    for run_id in sorted(set(suspects.values())):
+        rows = ledger.read(ledger.parts(store, stack, run_id), ledger.SCHEMA.names)
+        rows = rows.filter(pc.equal(rows["status"], "suspect"))
+        for index, case_id in enumerate(rows["case_id"].to_pylist()):
+            if suspects.get(case_id) == run_id:
+                held.append(
+                    Held(stack, rows.slice(index, 1), pasts[case_id].published_us if case_id in pasts else None)
+                )
+    return held
+
+
+def accept(store: Store, held: Sequence[Held]) -> None:
+    """Each stack's acceptances are a run of their own. The rows keep the time at which they were measured."""
+    for stack in sorted({each.stack for each in held}):
+        own, directory = [each for each in held if each.stack == stack], RunDirectory(store.runs / new_run_id())
+        rows = pa.concat_tables(each.row for each in own)
+        changes = {
+            "run_id": [directory.id] * len(own),
+            "status": ["ok"] * len(own),
+            "reason": [f"{ACCEPTED} from run {run_id}" for run_id in rows["run_id"].to_pylist()],
+            "device_seconds": [0.0] * len(own),
+        }
+        for name, values in changes.items():
+            rows = rows.set_column(rows.column_names.index(name), name, pa.array(values))
+        directory.add_findings(map(_finding, own))
+        ledger.append(store, stack, directory.id, rows)
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        manifest = {"kind": "accept", "state": "finished", "stack": str(stack), "started_at": now, "ended_at": now}
+        directory.write("manifest", manifest | {"cases": {"ok": len(own)}})
+    store.share()
+
+
+def _finding(held: Held) -> Finding:
+    facts, old = held.to_json(), spelt_us(held.published_us) if held.published_us else ""
+    return Finding(
+        "change", "info", f"accepted from run {facts['run_id']}", facts["case"], old, spelt_us(facts["held_us"])
+    )

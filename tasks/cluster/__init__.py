@@ -1,0 +1,1 @@
+"""Describing a cluster's devices, and locking them for a measurement."""

@@ -1,0 +1,54 @@
+"""Getting a cluster's devices ready to measure: the settings for their workers, their locks and their health."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+
+from opledger.collectors.ascend.npu_health import card_findings
+from opledger.collectors.launch.hosts import Session, Slot
+from opledger.collectors.launch.supervisor import Method
+from opledger.core.errors import OpledgerError
+from opledger.core.finding import Finding
+from opledger.core.stopping import StoppingRule
+from opledger.tasks.cluster.survey import Site
+
+log = logging.getLogger(__name__)
+
+
+class UnfitDevices(OpledgerError):
+    """A card is busy or unhealthy, so nothing measured on the cluster could be trusted."""
+
+
+def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
+    measure, kind = site.target.cluster.measure, site.reach.stack.kind
+    profiled = measure.profiles(kind)
+    if profiled and kind != "npu":
+        raise site.target.error(
+            ["measure", "mode"], f"`kernel` needs an Ascend profiler, and this is {kind}; use `event`"
+        )
+    if profiled and measure.profiler == "msprof" and not site.facts["msprof"]:
+        raise UnfitDevices(
+            f"{site.target.name}: msprof is not on PATH; source the toolkit's set_env.sh, or see `opledger doctor`"
+        )
+    return Method(
+        kind=kind,
+        cache=measure.cache,
+        rule=StoppingRule(precision=measure.precision, max_seconds=measure.max_sampling_time),
+        profiler=measure.profiler if profiled else None,
+        profiled_calls=measure.profiled_calls,
+        plugins=tuple(plugins),
+        startup_timeout_s=measure.startup_timeout,
+        case_timeout_s=measure.case_timeout,
+        export_timeout_s=measure.export_timeout,
+    )
+
+
+def occupy(session: Session, site: Site, slots: Sequence[Slot], until: float = math.inf) -> list[Finding]:
+    """Locks the devices and makes sure that they are fit to measure on. Returns the warnings."""
+    cluster = site.target.cluster
+    session.lock(slots, min(cluster.measure.device_wait, max(1, until - time.monotonic())), log.info)
+    findings = list(card_findings(session, slots, cluster.tolerate_health)) if site.reach.stack.kind == "npu" else []
+    if errors := [f"{finding.place}: {finding.message}" for finding in findings if finding.severity == "error"]:
+        raise UnfitDevices("\n".join(errors))
+    return findings

@@ -1,0 +1,209 @@
+"""Asking a cluster what it is: its stack, its devices, and their ranks on the grid."""
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opledger.collectors.launch.hosts import Event, Host, HostError, Session, Slot, last_words
+from opledger.core.errors import OpledgerError
+from opledger.core.finding import Finding
+from opledger.core.hardware import Peak, declared_peak, hardware_named, names_for_chip
+from opledger.core.measurement import Provenance
+from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.mapping.generate import simulator_grid
+from opledger.tasks.config import Target
+
+Facts = Mapping[str, Any]
+
+# The share of a device's memory that one case may take.
+_USABLE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a plan needs to know. `ranks` are the positions on `grid` that the cluster has devices for."""
+
+    stack: Stack
+    grid: tuple[int, ...]
+    ranks: frozenset[int]
+    memory_bytes: float = math.inf
+    ranks_sharing_memory: int = 1
+
+    def usable_bytes(self, group_size: int) -> float:
+        """The memory that each rank of a group may take."""
+        return _USABLE_MEMORY * self.memory_bytes / min(group_size, self.ranks_sharing_memory)
+
+
+@dataclass
+class Site:
+    target: Target
+    reach: Reach
+    slots: dict[int, Slot]
+    facts: Facts
+    lost: dict[Host, str] = field(default_factory=dict)
+
+    @property
+    def provenance(self) -> Provenance:
+        facts = self.facts
+        return Provenance(facts["chip"], facts["driver"], facts["libraries"], facts["environment"], self.reach.grid)
+
+    @property
+    def peak(self) -> Peak | None:
+        configured = self.target.cluster.peak
+        return Peak(**configured.model_dump()) if configured else declared_peak(self.reach.stack.device)
+
+    @property
+    def findings(self) -> list[Finding]:
+        findings = [Finding("host", "error", cause, self.target.name) for cause in self.lost.values()]
+        named, chip = self.reach.stack.device, self.facts["chip"]
+        if named not in (detected_stack(self.facts).device, *names_for_chip(chip)):
+            message = f"times are filed under the configured name {named}, and the device calls itself {chip}"
+            findings.append(Finding("stack", "warning", message, self.target.name))
+        return findings
+
+    def operator_slots(self) -> list[Slot]:
+        slots = [slot for slot in self.slots.values() if slot.host not in self.lost] or list(self.slots.values())
+        if self.reach.stack.kind == "cpu" and not self.target.cluster.devices:
+            # Cores share a cache and memory, so unless told otherwise only one of each host works at a time.
+            return list({slot.host: slot for slot in slots}.values())
+        return slots
+
+
+def hosts_of(target: Target) -> list[Host]:
+    cluster = target.cluster
+    prefix = tuple(cluster.prefix or ())
+    python = cluster.python or ("python3" if cluster.hosts or prefix else sys.executable)
+    ssh = (*cluster.ssh, "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-T", "--")
+    remote = [
+        Host(host.name, python, (*ssh, host.name), prefix, host.address or host.name.rpartition("@")[2], cluster.env)
+        for host in cluster.hosts
+    ]
+    return remote or [Host(target.name, python, prefix=prefix, env=cluster.env)]
+
+
+def survey(target: Target) -> Site:
+    """Hosts that do not answer are taken to be like the others, and are listed as lost."""
+    hosts, cluster = hosts_of(target), target.cluster
+    named = Stack.parse(cluster.stack) if cluster.stack else None
+    job = {"task": "probe", "kind": named.kind if named and cluster.device == "auto" else cluster.device}
+    with Session(hosts) as session:
+        endings = session.call(hosts, cluster.measure.startup_timeout, job=job)
+        lost = {ending["host"]: _silence(session, ending) for ending in endings if "answer" not in ending}
+    answers = {ending["host"]: ending["answer"] for ending in endings if "answer" in ending}
+    if not answers:
+        raise HostError("; ".join(lost.values()))
+    facts = next(iter(answers.values()))
+    stack = detected_stack(facts)
+    for host, answer in answers.items():
+        if detected_stack(answer) != stack or answer.get("mixed"):
+            raise StackMismatch(
+                f"{target.name} mixes {stack} with {detected_stack(answer)} on {host.name}; split it into clusters"
+            )
+    if named:
+        _hold_to_name(named, stack, facts, target.name)
+    stack = named or stack
+    count = min(len(answer["devices"]) for answer in answers.values())
+    indices = cluster.devices or list(range(min(count, 2) if stack.kind == "cpu" and not cluster.grid else count))
+    if cluster.grid and not cluster.devices and stack.kind == "cpu":
+        indices = indices[: max(1, math.prod(cluster.grid) // len(hosts))]
+    if max(indices) >= count:
+        raise target.error(["devices"], f"has {max(indices)}, but torch sees only {count} {stack.kind} devices")
+    slots = [
+        Slot(host, index, stack.kind + answers.get(host, facts)["devices"][index])
+        for host in hosts
+        for index in indices
+    ]
+    physical = [int(facts["devices"][index]) for index in indices] if stack.kind == "npu" else indices
+    grid, ranks = _place(target, stack, len(hosts), physical)
+    memory = min(answer["memory_bytes"] for answer in answers.values())
+    reach = Reach(stack, grid, frozenset(ranks), memory, len(indices) if stack.kind == "cpu" else 1)
+    return Site(target, reach, dict(zip(ranks, slots, strict=True)), facts, lost)
+
+
+def _silence(session: Session, ending: Event) -> str:
+    host, words = ending["host"], last_words(ending["code"], ending["log"])
+    return session.lost(host) or f"{host.name} cannot run the worker with {host.python}: {words}"
+
+
+def assumed_reach(target: Target) -> Reach:
+    """For planning without a device: what the configuration lists, or else the simulator's whole grid."""
+    cluster = target.cluster
+    stack, hosts = Stack.parse(cluster.stack or ""), len(cluster.hosts) or 1
+    known = hardware_named(stack.device)
+    if not (cluster.hosts or cluster.devices or cluster.grid):
+        return Reach(stack, simulator_grid(stack), frozenset(range(math.prod(simulator_grid(stack)))))
+    per_host = math.prod(cluster.grid) // hosts if cluster.grid else known.devices_per_host if known else 2
+    grid, ranks = _place(target, stack, hosts, cluster.devices or list(range(per_host)))
+    return Reach(stack, grid, frozenset(ranks))
+
+
+def _place(target: Target, stack: Stack, hosts: int, devices: list[int]) -> tuple[tuple[int, ...], list[int]]:
+    """The grid, and the rank of each device, host by host."""
+    target.check_grid(len(devices))
+    known, configured = hardware_named(stack.device), target.cluster.grid
+    if known is None:
+        grid = configured or [size for size in (hosts, len(devices)) if size > 1] or [1]
+        return simulator_grid(stack, tuple(grid)), list(range(hosts * len(devices)))
+    if configured and tuple(configured[1:]) != known.grid[1:]:
+        raise target.error(["grid"], f"the simulator lays {stack.device} out as {list(known.grid)}; remove `grid`")
+    # On known hardware a device's own number says which card and board it is on.
+    ranks = [host * known.devices_per_host + device for host in range(hosts) for device in devices]
+    if max(devices) >= known.devices_per_host or max(ranks) >= math.prod(known.grid):
+        limit = (
+            f"{math.prod(known.grid) // known.devices_per_host} hosts with devices 0 to {known.devices_per_host - 1}"
+        )
+        raise target.error(["devices"], f"the simulator's {stack.device} has at most {limit}; list only those")
+    return known.grid, ranks
+
+
+class StackMismatch(OpledgerError):
+    """The hosts do not have the stack that their numbers would be filed under."""
+
+
+def detected_stack(facts: Facts) -> Stack:
+    libraries = facts["libraries"]
+    chip = re.sub(r"[^A-Za-z0-9]+", "_", re.sub(r"\((R|TM)\)|\bCPU\b|@.*", "", facts["chip"])).strip("_")
+    version = f"torch{_release(libraries['torch'], 3)}"
+    if facts["kind"] == "cpu":
+        return Stack(f"CPU_{chip}", "pytorch", version)
+    if facts["kind"] == "cuda":
+        return Stack(chip, "pytorch", f"{version}_cuda{libraries['cuda']}")
+    if not libraries["cann"]:
+        raise StackMismatch(
+            "CANN's version cannot be read; source the toolkit's set_env.sh through the cluster's `prefix`"
+        )
+    device = next(iter(names_for_chip(facts["chip"])), chip)
+    version += f"_cann{_release(libraries['cann'], 2)}"
+    if "vllm-ascend" not in libraries:
+        return Stack(device, "torch_npu", version)
+    return Stack(device, "vllm_ascend", f"vllm{_release(libraries['vllm-ascend'], 3)}_{version}")
+
+
+def _release(version: str, parts: int) -> str:
+    return ".".join(re.findall(r"\d+", version)[:parts])
+
+
+def _hold_to_name(named: Stack, detected: Stack, facts: Facts, cluster: str) -> None:
+    """A configured name may be a finer or coarser spelling of what was found, and never something else."""
+    libraries = facts["libraries"] | {
+        "vllm": facts["libraries"].get("vllm-ascend") or facts["libraries"].get("vllm", "")
+    }
+    aliases = names_for_chip(facts["chip"])
+    # A virtual machine's CPU has no telling name, and a new NPU none that we know. Theirs are the user's to give.
+    unlisted_chip = facts["kind"] == "npu" and not aliases
+    same_device = named.device in (detected.device, *aliases) or facts["kind"] == "cpu" or unlisted_chip
+    faults = [] if named.kind == facts["kind"] and same_device else [f"the device is {facts['chip']}"]
+    if "vllm" in named.framework and "vllm" not in named.versions and not libraries["vllm"]:
+        faults.append("vllm is not installed")
+    for component, version in named.versions.items():
+        found = libraries.get(component, "")
+        checked = component in ("torch", "vllm", "cann", "cuda", "nccl")
+        if checked and not re.match(re.escape(version) + r"(?!\d)", found, re.IGNORECASE):
+            faults.append(f"{component} is {found or 'not installed'}")
+    if faults:
+        raise StackMismatch(
+            f"{cluster} is configured as {named}, but {' and '.join(faults)}; correct `python`, or name it {detected}"
+        )

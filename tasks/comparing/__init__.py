@@ -1,0 +1,1 @@
+"""Comparing a database with another, or with a replay of a trace."""

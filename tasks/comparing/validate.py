@@ -1,0 +1,213 @@
+"""Comparing the sum of a database's rows for a trace with the time that the trace's kernels take back to back."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.hosts import Session
+from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.operators.catalogue import Catalogue
+from opledger.collectors.worker.replay_case import replay_case
+from opledger.core.case import Case
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError, OpledgerError
+from opledger.core.finding import Finding
+from opledger.core.groups import group_for
+from opledger.core.statistics import Statistics
+from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
+from opledger.tasks.cluster.devices import method_for, occupy
+from opledger.tasks.cluster.survey import Reach, Site
+from opledger.tasks.planning.plan import Selectors
+
+MAX_LAUNCHES = 100_000
+_NOISY_SPREAD = 0.1
+
+
+@dataclass(frozen=True)
+class Part:
+    """One case's launches in one pass. `database_us` is its row, times the launches."""
+
+    kernel_type: str
+    case: str
+    launches: int
+    database_us: float
+    replay_us: float
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Calls that are in neither total. `share` is of the trace's own estimate of its time."""
+
+    op: str
+    reason: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`kernels` are ordered by how much of the difference they explain."""
+
+    trace: str
+    ranks: int
+    database_us: float
+    replay_us: float
+    passes: int
+    spread: float
+    kernels: list[Part]
+    left_out: list[LeftOut]
+
+    @property
+    def ratio(self) -> float:
+        return self.database_us / self.replay_us
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ratio": self.ratio} | asdict(self)
+
+    def findings(self, tolerance: float) -> Iterator[Finding]:
+        if abs(self.ratio - 1) > tolerance:
+            expected = f"{1 - tolerance:.2f} to {1 + tolerance:.2f}"
+            message = f"the rows add up to {self.ratio:.2f} of the replay, which is outside {expected}"
+            yield Finding("ratio", "error", message, self.trace, expected, f"{self.ratio:.2f}")
+        for each in self.left_out:
+            message = f"{each.op} ({each.share:.1%} of the trace's estimated time) is in neither total: {each.reason}"
+            yield Finding("left-out", "warning", message, self.trace)
+        if self.spread > _NOISY_SPREAD:
+            message = f"the passes spread over {self.spread:.0%}; a quieter machine would give a firmer ratio"
+            yield Finding("noise", "warning", message, self.trace)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """`ranks` is empty where one device does it all."""
+
+    trace: str
+    launches: list[Case]
+    rows: dict[Case, float]
+    ranks: tuple[int, ...]
+    left_out: list[LeftOut]
+
+
+def validate(
+    site: Site, selectors: Selectors, directory: Path, seconds: float
+) -> tuple[list[Validation], list[Finding]]:
+    """Replays each trace for `seconds`. Also returns the warnings about the devices. Nothing is recorded."""
+    if site.lost:
+        raise OpledgerError("; ".join(site.lost.values()))
+    if not (directory / FILE_NAME).exists():
+        raise InputError(f"there is no database in {directory}; `opledger run --trace` makes one")
+    database = Database.open(directory)
+    if (device := database.mapping.get("device", site.reach.stack.device)) != site.reach.stack.device:
+        raise InputError(f"{directory} holds the times of {device}, and this is {site.reach.stack.device}")
+    replays = [_prepare(trace, database, selectors.catalogue, site.reach) for trace in selectors.traces]
+    method = replace(method_for(site, selectors.plugins), profiler=None)
+    method = replace(method, case_timeout_s=method.case_timeout_s + seconds)
+    attempts: list[Attempt] = []
+    hosts = [slot.host for slot in site.slots.values()]
+    with Session(hosts, method.plugins) as session, TemporaryDirectory() as logs:
+        findings = occupy(session, site, list(site.slots.values()))
+        supervisor = Supervisor(session, method, Path(logs), attempts.append)
+        for replay in replays:
+            slots = [site.slots[rank] for rank in replay.ranks] or site.operator_slots()[:1]
+            supervisor.run([Lane(slots, [replay_case(replay.launches, seconds)])])
+            if attempts[-1].status != "ok":
+                raise OpledgerError(f"{replay.trace} could not be replayed: {attempts[-1].reason}")
+    return list(map(_compare, replays, attempts)), findings
+
+
+def _prepare(trace: Trace, database: Database, catalogue: Catalogue, reach: Reach) -> _Replay:
+    if not trace.order:
+        raise InputError(f"{trace.name} lists queries, not their order and number; give the simulator's Chrome trace")
+    needs: dict[int, list[Case]] = {}
+    reasons: dict[int, str] = {}
+    for position, call in enumerate(trace.calls):
+        try:
+            needs[position] = cases_of(call, database.mapping, catalogue, reach.stack.kind, reach.grid)
+        except Unanswerable as error:
+            needs[position], reasons[position] = [], str(error)
+    rows = row_latencies(database, {case for cases in needs.values() for case in cases})
+    groups = {case: _group(case, catalogue, reach) for case in rows}
+    busiest: dict[tuple[int, ...], float] = defaultdict(float)
+    for position, cases in needs.items():
+        for case in cases:
+            if group := groups.get(case):
+                busiest[group] += rows[case] * trace.counts[position]
+    ranks = max(busiest, key=busiest.__getitem__, default=())
+    for position, cases in needs.items():
+        for case in cases:
+            if case not in rows:
+                reasons[position] = (
+                    f"the database lacks an exact {case.kernel_type} row; `opledger run --trace` adds it"
+                )
+            elif case.kernel_type in catalogue and catalogue[case.kernel_type].needs_profiler:
+                reasons[position] = f"{case.kernel_type} runs outside torch's stream, so a replay cannot time it"
+            elif groups[case] is None:
+                reasons[position] = "the cluster has too few devices for its group"
+            elif groups[case] not in ((), ranks):
+                reasons[position] = f"a replay has one group of ranks, and that of {len(ranks)} takes more time"
+    launches = [case for position in trace.order if position not in reasons for case in needs[position]]
+    left_out = _left_out(trace, reasons)
+    if not launches:
+        raise InputError(
+            f"{trace.name}: nothing to compare: {left_out[0].reason if left_out else 'every call is free'}"
+        )
+    _check_size(trace.name, launches, catalogue, reach, len(ranks) or 1)
+    return _Replay(trace.name, launches, rows, ranks, left_out)
+
+
+def _group(case: Case, catalogue: Catalogue, reach: Reach) -> tuple[int, ...] | None:
+    """The ranks on which a run measures the case: none for a single device, and None if the cluster lacks them."""
+    if is_collective(case.kernel_type):
+        return group_for(case.attrs["num_devices"], case.attrs["topology_tier"], reach.grid, reach.ranks)
+    size = catalogue[case.kernel_type].ranks(case)
+    groups = (group_for(size, tier, reach.grid, reach.ranks) for tier in reversed(range(len(reach.grid))))
+    return next(filter(None, groups), None) if size > 1 else ()
+
+
+def _left_out(trace: Trace, reasons: dict[int, str]) -> list[LeftOut]:
+    weights = trace.times_us if any(trace.times_us) else trace.counts
+    whole, shares = sum(weights), defaultdict[tuple[str, str], float](float)
+    for position, reason in reasons.items():
+        shares[trace.calls[position].op, reason] += weights[position] / whole
+    return sorted((LeftOut(*key, share) for key, share in shares.items()), key=lambda each: -each.share)
+
+
+def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, reach: Reach, ranks: int) -> None:
+    if len(launches) > MAX_LAUNCHES:
+        raise InputError(f"{name} launches {len(launches):,} kernels, and the limit is {MAX_LAUNCHES:,}; shorten it")
+    counts = Counter(launches)
+    held = sum(
+        spec.nbytes * (count if slot else 1) for case, count in counts.items() for slot, spec in enumerate(case.inputs)
+    )
+    working = max((catalogue[c.kernel_type].footprint(c) for c in counts if c.kernel_type in catalogue), default=0)
+    usable = reach.usable_bytes(ranks)
+    if held + working > usable:
+        raise OpledgerError(
+            f"{name} needs about {(held + working) / 2**30:.1f} GiB on each device for its layers' weights, "
+            f"and {usable / 2**30:.1f} are to spare; simulate fewer layers"
+        )
+
+
+def _compare(replay: _Replay, attempt: Attempt) -> Validation:
+    parts = [
+        Part(case.kernel_type, str(case), count, replay.rows[case] * count, attempt.counters[case.id])
+        for case, count in Counter(replay.launches).items()
+    ]
+    total = Statistics.of(max(attempt.rank_samples_us, key=statistics.median))
+    return Validation(
+        trace=replay.trace,
+        ranks=len(attempt.rank_samples_us),
+        database_us=sum(part.database_us for part in parts),
+        replay_us=total.median_us,
+        passes=total.sample_count,
+        spread=total.spread or 0,
+        kernels=sorted(parts, key=lambda part: -abs(part.database_us - part.replay_us)),
+        left_out=replay.left_out,
+    )

@@ -1,0 +1,1 @@
+"""Recording profiler captures and other writers' databases in the ledger."""

@@ -1,0 +1,230 @@
+"""Adopting an existing database: its rows go into the ledger, and its mapping into the store's rules."""
+
+import hashlib
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding
+from opledger.core.measurement import Measurement, Provenance, Source, new_run_id
+from opledger.core.stack import Stack
+from opledger.core.statistics import Statistics
+from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
+from opledger.simulators.tensorcast.database.reader import DURATIONS, Database, Sheet, numbers
+from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
+from opledger.simulators.tensorcast.database.verify import verify
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, simulator_grid
+from opledger.simulators.tensorcast.mapping.rules.adoption import adopt_rules
+from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
+from opledger.storage import ledger
+from opledger.storage.store import Store
+from opledger.tasks.importing.checks import destination_findings
+from opledger.tasks.importing.record import earlier_imports, importing, record_import
+
+_COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
+    "database": ("MicroBench ", "Average "),
+    "profile": ("Profiling Average ",),
+}
+
+
+@dataclass
+class Adoption:
+    """`run_id` is None when this is the database that the stack imported last. `rows` counts its tables' rows."""
+
+    stack: str
+    path: str
+    run_id: str | None = None
+    tables: int = 0
+    rows: int = 0
+    # Ledger rows by status, and by the reason why they cannot be published.
+    cases: Counter[str] = field(default_factory=Counter)
+    unpublishable: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "findings": [finding.to_json() for finding in self.findings]}
+
+    def summary(self) -> Iterator[str]:
+        adopted = f"adopted {self.rows:,} rows of {self.tables} tables, and their mapping (run {self.run_id})"
+        yield adopted if self.run_id else f"already imported: {self.path}"
+
+
+def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[int] | None = None) -> Adoption:
+    """All of the database, or nothing if a table is unreadable. `grid` serves where its mapping names none."""
+    database, result = Database.open(directory), Adoption(str(stack), str(directory))
+    _check_origin(store, stack, database, result.findings)
+    result.findings += destination_findings(stack, grid)
+    sheets = read_sheets(database, result.findings)
+    grid = simulator_grid(stack, tuple(grid or database.mapping.get("grid_shape") or ()))
+    files = [directory / FILE_NAME, *(sheet.path for sheet in sheets.values())]
+    digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    with importing(store):
+        earlier = [manifest for manifest in earlier_imports(store, stack) if "database" in manifest]
+        if earlier and earlier[-1]["database"] == digests:
+            return result
+        # The database that is imported last counts as the newest, whatever date it gives.
+        collected_ns = max([_collected_ns(database.mapping), *(each["collected_ns"] for each in earlier)]) + 10**9
+        measurements: list[Measurement] = []
+        for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
+            tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
+            result.rows += sum(len({row.position for row in table.rows}) for table in tables)
+            result.findings += (finding for table in tables for finding in table.caveats(lookup))
+            measurements += _measurements(tables, lookup, database.mapping, collected_ns)
+        if not measurements:
+            result.findings.append(Finding("file", "warning", "holds no rows, only a mapping", str(directory)))
+        result.run_id, result.tables = new_run_id(), len(sheets)
+        result.cases.update(measurement.status for measurement in measurements)
+        result.unpublishable.update(measurement.reason for measurement in measurements if measurement.reason)
+        result.findings += _faults(directory)
+        result.findings += adopt_rules(store.rules(stack), stack, database.mapping, str(directory / FILE_NAME))
+        rows = ledger.to_table(stack, result.run_id, measurements, Provenance(grid=grid))
+        manifest = result.to_json() | {"database": digests, "collected_ns": collected_ns}
+        record_import(store, stack, result.run_id, manifest, rows)
+    return result
+
+
+def _check_origin(store: Store, stack: Stack, database: Database, findings: list[Finding]) -> None:
+    directory, mapping = database.directory, database.mapping
+    if directory.resolve().is_relative_to(store.snapshots.resolve()):
+        raise InputError(f"{directory} was published from this store, whose ledger has its rows already")
+    if (device := mapping.get("device") or stack.device) != stack.device:
+        raise InputError(f"{directory} holds the times of {device}, which cannot be filed under {stack}")
+    for component, key in (("CANN", "cann_version"), ("torch", "pytorch_version"), ("vLLM", "version")):
+        named, recorded = stack.versions.get(component.lower()), str(mapping.get(key) or "")
+        if named and recorded and named.split(".")[:2] != recorded.split(".")[:2]:
+            message = f"was made with {component} {recorded}, but is filed under a stack that names {named}"
+            findings.append(Finding("stack", "warning", message, str(directory), named, recorded))
+
+
+def _collected_ns(mapping: Mapping[str, Any]) -> int:
+    with suppress(ValueError):
+        day = datetime.strptime(str(mapping.get("collection_date")), "%Y-%m-%d").replace(tzinfo=timezone.utc)
+        return min(max(0, int(day.timestamp())) * 10**9, time.time_ns())
+    return time.time_ns()
+
+
+def _faults(directory: Path) -> Iterator[Finding]:
+    """What `verify` says of the tables, in short. These are the places where answers may change."""
+    findings = [each for each in verify(directory) if each.severity != "info"]
+    counts = Counter(each.check for each in findings)
+    for first in {each.check: each for each in reversed(findings)}.values():
+        if first.check not in ("file", "mapping-contract"):
+            others = f" (`opledger verify` lists {counts[first.check] - 1} more)" * (counts[first.check] > 1)
+            yield replace(first, severity="warning", message=first.message + others)
+
+
+class _Table:
+    def __init__(self, sheet: Sheet, grid: Sequence[int]) -> None:
+        self.sheet, self.kernel = sheet, sheet.path.stem
+        self.rows = list(rows_of(sheet, grid))
+        self._numbers = {heading: numbers(sheet.cells, heading).tolist() for heading in sheet.cells.columns}
+        self._texts = {
+            name: sheet.cells[name].tolist() for name in ("Accelerator Core", "OP State") if name in sheet.cells
+        }
+        self._counters = {
+            source: {
+                heading.removeprefix(prefix): heading
+                for prefix in prefixes
+                for heading in sheet.cells.columns
+                if heading.startswith(prefix) and heading not in DURATIONS
+            }
+            for source, prefixes in _COUNTER_PREFIXES.items()
+        }
+
+    def caveats(self, lookup: Lookup) -> Iterator[Finding]:
+        cells, place = self.sheet.cells, str(self.sheet.path)
+        if is_collective(self.kernel) and "topology_tier" not in cells:
+            message = "has no topology_tier, so the simulator gives each row to every tier, and so does the ledger"
+            yield Finding("tier", "warning", message, place)
+        if lookup.mode == "attention" and not {"Runtime sparse_mode", "Runtime num_key_value_heads"} <= set(cells):
+            message = (
+                "lacks `Runtime sparse_mode` or `Runtime num_key_value_heads`. Its rows answer only until a measured "
+                "row brings those columns, so measure them all again, with `opledger run --suite DIR`"
+            )
+            yield Finding("attention", "warning", message, place)
+
+    def whole_model(self, row: Row) -> bool:
+        """Whether the simulator takes the row's time from its `Profiling` column."""
+        return DURATIONS[self.sheet.preference[row.position]] == PROFILING_AVERAGE and not is_collective(self.kernel)
+
+    def timings(self, row: Row) -> dict[Source, Statistics]:
+        """A table holds one figure where a measurement has a median and a mean, so that figure stands for both."""
+        latency, timings = float(self.sheet.latency[row.position]), dict[Source, Statistics]()
+        if not math.isnan(latency) and not self.whole_model(row):
+            timings["database"] = Statistics(1, latency, latency)
+        if (mean := self._positive(row, PROFILING_AVERAGE)) and not is_collective(self.kernel):
+            median, std = (self._positive(row, f"Profiling {name} Duration(us)") for name in ("Median", "Std"))
+            timings["profile"] = Statistics(1, median or mean, mean, std)
+        return timings
+
+    def details(self, row: Row, source: Source) -> dict[str, Any]:
+        counters = {name: self._numbers[heading][row.position] for name, heading in self._counters[source].items()}
+        core_type, op_state = (
+            self._texts[name][row.position].strip() if name in self._texts else ""
+            for name in ("Accelerator Core", "OP State")
+        )
+        return {
+            "place": f"{self.sheet.path.name}:{row.position + 2}",
+            "core_type": core_type,
+            "op_state": op_state,
+            "counters": {name: value for name, value in counters.items() if math.isfinite(value)},
+        }
+
+    def _positive(self, row: Row, heading: str) -> float | None:
+        value: float = self._numbers[heading][row.position] if heading in self._numbers else 0
+        return value if 0 < value < math.inf else None
+
+
+def _measurements(
+    tables: Sequence[_Table], lookup: Lookup, mapping: Mapping[str, Any], collected_ns: int
+) -> Iterator[Measurement]:
+    """Of rows that answer one query, a publication takes the newest. So the simulator's first choice is dated last."""
+    overrides = (mapping.get("latency_policy") or {}).get("kernel_overrides") or {}
+
+    def precedence(table: _Table, row: Row) -> tuple[int, int]:
+        if lookup.mode in ("elementwise", "moe_fused") or is_collective(table.kernel):
+            return 0, 0
+        preferred = (overrides.get(table.kernel) or {}).get("prefer_profiling_rows") and table.whole_model(row)
+        return lookup.kernels.index(table.kernel), -1 if preferred else table.sheet.preference[row.position]
+
+    tried = sorted(((table, row) for table in tables for row in table.rows), key=lambda pair: precedence(*pair))
+    outranked = _behind_a_profile(tried, lookup)
+    for index, (table, row) in enumerate(tried):
+        at_ns, timings = collected_ns - index, table.timings(row)
+        if not timings:
+            reason = (
+                row.fault or "no duration: it is 0, blank or no number; `opledger run --suite DIR` measures the row"
+            )
+            yield Measurement(row.case, "unpublishable", at_ns, "database", reason, **table.details(row, "database"))
+        for source, statistics in timings.items():
+            hidden = "duplicate: the simulator takes a whole-model row instead" * (index in outranked)
+            reason, details = row.fault or hidden, table.details(row, source)
+            yield Measurement(
+                row.case, "unpublishable" if reason else "ok", at_ns, source, reason, statistics, **details
+            )
+
+
+def _behind_a_profile(tried: Sequence[tuple[_Table, Row]], lookup: Lookup) -> set[int]:
+    """The microbenchmarks that lose to a whole-model row. A publication would let them win."""
+    timed = [index for index, (table, row) in enumerate(tried) if not math.isnan(table.sheet.latency[row.position])]
+    profiled = {index for index in timed if tried[index][0].whole_model(tried[index][1])}
+    if not 0 < len(profiled) < len(timed):
+        return set()
+    cases = pa.Table.from_pylist([tried[index][1].case.to_json() for index in timed])
+    usable = readable(cases[f"{lookup.side}_shapes"])
+    if not usable.any():
+        return set()
+    first: dict[bytes, int] = {}
+    keys = zip(np.array(timed)[usable].tolist(), keys_of(cases.filter(usable), lookup).whole, strict=True)
+    return {index for index, key in keys if first.setdefault(key.tobytes(), index) in profiled} - profiled

@@ -1,0 +1,1 @@
+"""Setting up a night's runs, and summing them up."""

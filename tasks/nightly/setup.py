@@ -1,0 +1,139 @@
+"""The steps that only deployed flows take: finding their settings, and what they need of the store."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from opledger.collectors.launch.hosts import HostError
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding
+from opledger.core.stack import Stack, is_safe_name
+from opledger.storage import snapshots
+from opledger.storage.location import checked_location, is_url, store_at
+from opledger.storage.runs import RunDirectory, run_directories
+from opledger.storage.store import Store, StoreUnreachable
+from opledger.tasks.config import Configuration, is_suite_path
+from opledger.tasks.nightly.summary import Collection
+from opledger.tasks.report import write_report
+from opledger.tasks.running.request import Request
+from opledger.tasks.running.run import interrupted_runs
+
+log = logging.getLogger(__name__)
+
+# Trying again later may help.
+TRANSIENT = (HostError, StoreUnreachable)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The configuration file and the store of a deployment."""
+
+    path: Path
+    configuration: Configuration
+    store: str
+
+    @classmethod
+    def load(cls, path: Path, store: str | None = None) -> "Setup":
+        path = path.absolute()
+        configuration = Configuration.load(path)
+        location = store or configuration.config.nightly.store
+        if not store and not is_url(checked_location(location)):
+            location = str(path.parent / Path(location).expanduser())
+        return cls(path, configuration, checked_location(location))
+
+    def to_environment(self) -> dict[str, str]:
+        return {"OPLEDGER_DEPLOYED_CONFIG": str(self.path), "OPLEDGER_DEPLOYED_STORE": self.store}
+
+    @classmethod
+    def from_environment(cls) -> "Setup":
+        """A worker's own OPLEDGER_CONFIG comes first, since its machine may keep the file elsewhere."""
+        path = os.environ.get("OPLEDGER_CONFIG") or os.environ.get("OPLEDGER_DEPLOYED_CONFIG")
+        if not path or not Path(path).is_absolute() or not Path(path).exists():
+            raise InputError(
+                f"the worker on {os.uname().nodename} has no configuration{f' at {path}' if path else ''}; "
+                "set its OPLEDGER_CONFIG to the file's absolute path"
+            )
+        return cls.load(Path(path), os.environ.get("OPLEDGER_DEPLOYED_STORE"))
+
+    def beside(self, name: str) -> str:
+        """Runs start in a temporary directory, so their paths are relative to the configuration."""
+        return str(self.path.parent / Path(name).expanduser())
+
+    def suite(self, name: str) -> str:
+        return self.beside(name) if is_suite_path(name) else name
+
+
+def _runs_of(request: Request) -> list[dict[str, str]]:
+    target = request.target
+    manifests = (directory.read("manifest") for directory in run_directories(request.store))
+    return [
+        each
+        for each in manifests
+        if each.get("cluster") == target.name and target.cluster.stack in (None, each["stack"])
+    ]
+
+
+def begun(request: Request) -> bool:
+    """Whether an earlier attempt got as far as a run. Without one, resuming would pass off old values as its work."""
+    now, timeout = datetime.now(timezone.utc), request.target.cluster.collect.timeout
+    return any(
+        (now - datetime.fromisoformat(each["started_at"])).total_seconds() < timeout for each in _runs_of(request)
+    )
+
+
+def salvage(request: Request) -> None:
+    """Records what the cluster's interrupted runs had measured, so that it is published. They can still be resumed."""
+    for stack in {each["stack"] for each in _runs_of(request) if each["state"] == "running"}:
+        _record_interrupted(request.store, Stack.parse(stack))
+
+
+def _record_interrupted(store: Store, stack: Stack | None) -> None:
+    for run in interrupted_runs(store, stack):
+        with closing(run):
+            log.info("recording what the interrupted run %s had measured", run.id)
+            run.record_journaled()
+
+
+def open_store(location: str) -> tuple[Store, str | None]:
+    """The store with all that the clusters have measured, and its current snapshot."""
+    store = store_at(location)
+    # Opening falls back on this machine's copy, which lacks tonight's runs.
+    with store.sole_writer():
+        previous = snapshots.current(store)
+    _record_interrupted(store, None)
+    return store, previous
+
+
+def read_collection(store: Store, collection: Collection) -> Collection:
+    """Fills in what the store says of a collection's runs. The last one measured what the others could not."""
+    measured = 0
+    for run_id in collection.runs:
+        directory = RunDirectory(store.runs / run_id)
+        if not is_safe_name(run_id) or not (directory.path / "manifest.json").exists():
+            fault = f"its run {run_id} is not in the store that is published; every worker must reach the same store"
+            return replace(collection, fault=collection.fault or fault)
+        manifest = directory.read("manifest")
+        cases = Counter(manifest["cases"])
+        measured += cases["ok"]
+        collection = replace(
+            collection, stack=manifest["stack"], cases=dict(cases, ok=measured), findings=directory.findings()
+        )
+    return collection
+
+
+def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:
+    """Reports are kept for as many nights as snapshots are."""
+
+    config = setup.configuration.config
+    directory = Path(setup.beside(config.nightly.reports)) if config.nightly.reports else store.root / "reports"
+    path = directory / f"night-{datetime.now(timezone.utc):%Y%m%dT%H%M%S}Z.html"
+    directory.mkdir(parents=True, exist_ok=True)
+    write_report(store, path, findings)
+    for old in sorted(directory.glob("night-*T*Z.html"))[: -config.keep.snapshots]:
+        old.unlink()
+    return path

@@ -1,0 +1,1 @@
+"""Turning suites and simulator traces into the cases that a run measures."""

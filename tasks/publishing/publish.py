@@ -1,0 +1,26 @@
+"""Publishing a store, and pruning what it no longer needs."""
+
+import logging
+
+from opledger.core.finding import Finding
+from opledger.simulators.tensorcast.database import writer
+from opledger.storage import snapshots
+from opledger.storage.store import Overtaken, Store, StoreUnreachable
+from opledger.tasks.config import Keep
+
+log = logging.getLogger(__name__)
+
+
+def publish(store: Store, keep: Keep | None = None) -> writer.Publication:
+    """An unreachable store is a finding, so that a run that meets one still ends in order."""
+    try:
+        publication = writer.publish(store, writer.references())
+    except StoreUnreachable as error:
+        return writer.Publication(None, {}, [Finding("store", "error", f"nothing was published: {error}")])
+    if keep:
+        try:
+            store.prune_captures(keep.captures)
+            snapshots.prune(store, keep.snapshots)
+        except (StoreUnreachable, Overtaken) as error:
+            log.info("pruning is left to the next publication: %s", error)
+    return publication

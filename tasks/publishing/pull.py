@@ -1,0 +1,127 @@
+"""Giving a simulator's host one stack's database, without the ledger."""
+
+import json
+import logging
+import posixpath
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from opledger.core.errors import InputError
+from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.storage import snapshots
+from opledger.storage.files import locked, replacing
+from opledger.storage.location import checked_location, is_url, store_at
+from opledger.storage.store import History, Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """`database` is the path for the simulator. `changed` is false if it already held this snapshot."""
+
+    snapshot: str
+    database: Path
+    files: int
+    changed: bool
+
+
+def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None) -> Pulled:
+    """Makes `directory` a link to a verified copy, which lies in a hidden directory beside it."""
+    directory = directory.expanduser().absolute()
+    copies = directory.parent / f".{directory.name}.opledger"
+    _require_ours(directory, copies, stack)
+    location = checked_location(store)
+    source = _source(location)
+    current, history = source.head()
+    if current is None:
+        raise InputError(f"{location} has no snapshot; run `opledger run` or `opledger publish` first")
+    if snapshot is not None:
+        snapshots.require_among(snapshots.names(history), snapshot)
+    name = snapshot or current
+    listed = snapshots.listed_files(source, name)
+    _require_stack(stack, name, listed)
+
+    with locked(copies / ".lock"):
+        _require_ours(directory, copies, stack)
+        target, previous = copies / name, directory.readlink().parent.name if directory.is_symlink() else None
+        changed = previous != name or bool(snapshots.altered_files(target))
+        if changed:
+            with snapshots.scratch_in(copies) as database:
+                files = _copy(source, name, listed, stack, database)
+                _retire(target)
+                snapshots.seal(database, name, files, target)
+            if directory.is_dir() and not directory.is_symlink():
+                directory.rmdir()
+            with replacing(directory) as link:
+                link.symlink_to(Path(copies.name, name, "database"))
+            # A simulator that began before the switch may still be reading the previous copy.
+            for path in copies.iterdir():
+                if snapshots.NAME.fullmatch(path.name) and path.name not in (name, previous):
+                    _retire(path)
+        count = len(json.loads((target / snapshots.MANIFEST).read_bytes())["files"])
+    return Pulled(name, directory / str(stack), count, changed)
+
+
+class _Directory:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def head(self) -> tuple[str | None, History]:
+        return snapshots.current(self._store), snapshots.history(self._store)
+
+    def read(self, snapshot: str, file: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (self._store.snapshots / snapshot / file).read_bytes()
+        return None
+
+
+def _source(location: str) -> snapshots.Source:
+    if not is_url(location):
+        return _Directory(store_at(location))
+    from opledger.storage.remote.bucket import Bucket
+    from opledger.storage.remote.head import BucketSnapshots
+
+    return BucketSnapshots(Bucket(location))
+
+
+def _require_ours(directory: Path, copies: Path, stack: Stack) -> None:
+    if directory.is_symlink() and directory.readlink().parts[:1] == (copies.name,):
+        held = [path.parent.relative_to(directory).as_posix() for path in directory.glob(f"*/*/*/{FILE_NAME}")]
+        if held and str(stack) not in held:
+            raise InputError(f"{directory} holds {held[0]}; give each stack a directory of its own")
+    elif directory.is_symlink() or directory.is_file() or (directory.is_dir() and any(directory.iterdir())):
+        raise InputError(f"{directory} was not made by `opledger pull`, which would replace it; name a new directory")
+    elif directory.is_dir() and (directory.is_mount() or directory.samefile(".")):
+        raise InputError(f"{directory} is in use and cannot be replaced; name a new directory inside it")
+
+
+def _require_stack(stack: Stack, name: str, listed: dict[str, str]) -> None:
+    stacks = [posixpath.dirname(file) for file in listed if posixpath.basename(file) == FILE_NAME]
+    if str(stack) not in stacks:
+        raise InputError(f"snapshot {name} has no database for {stack}; it has {', '.join(stacks)}")
+
+
+def _copy(source: snapshots.Source, name: str, listed: dict[str, str], stack: Stack, database: Path) -> dict[str, str]:
+    """Copies the stack's files and the communication tables that its mapping names. Returns their checksums."""
+
+    def copy_folder(folder: str) -> dict[str, str]:
+        files = {file: checksum for file, checksum in listed.items() if posixpath.dirname(file) == folder}
+        for file, checksum in files.items():
+            snapshots.copy_verified(source, name, file, checksum, database)
+        return files
+
+    own = copy_folder(str(stack))
+    reference = yaml.load((database / str(stack) / FILE_NAME).read_bytes(), yaml.CSafeLoader)["communication_data_ref"]
+    return own | copy_folder(posixpath.normpath(f"{stack}/{reference}"))
+
+
+def _retire(copy: Path) -> None:
+    if kept := snapshots.set_aside_if_edited(copy):
+        log.warning("a pulled database had been edited; that copy is now %s", kept)
+    elif copy.exists():
+        snapshots.discard(copy)

@@ -1,0 +1,1 @@
+"""Carrying a run from its request to its record in the ledger."""

@@ -1,0 +1,92 @@
+"""Measuring a shard of a run's cases on the cluster's devices."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opledger.collectors.ascend.profiling import ProfiledJob, attributed, capture_findings, gather
+from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.hosts import Session
+from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.core.collective import is_collective
+from opledger.tasks.cluster.devices import method_for, occupy
+from opledger.tasks.cluster.survey import Site
+from opledger.tasks.planning.plan import Planned
+from opledger.tasks.running.run import Run
+
+# For each device. A start costs seconds, and a capture should stay under five minutes and within the markers' range.
+_SHARD_CASES, _PROFILED_SHARD_CASES = 1000, 200
+_CONTROLS, _CASES_FOR_CONTROLS = 6, 24
+
+
+def shards(cases: Sequence[Planned], site: Site) -> list[list[Planned]]:
+    """Cases that can share their workers, in the order given. Those that no trace calls for come after the rest."""
+    size = _PROFILED_SHARD_CASES if method_for(site).profiler else _SHARD_CASES
+    alike: dict[object, list[Planned]] = defaultdict(list)
+    for planned in cases:
+        alike[planned.ranks, is_collective(planned.case.kernel_type), bool(planned.share)].append(planned)
+    sizes = {key: size * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
+    return [same[at : at + sizes[key]] for key, same in alike.items() for at in range(0, len(same), sizes[key])]
+
+
+def lanes_for(run: Run, site: Site, cases: Sequence[Planned]) -> list[Lane]:
+    """A case that is measured again goes to another device, and none goes to a slow one, where there is a choice."""
+    if cases[0].ranks:
+        return [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
+    slots = site.operator_slots()
+    healthy = [slot for slot in slots if (run.known.ranks.get(str(slot)),) not in run.avoided]
+    lanes = {str(slot): Lane([slot], []) for slot in healthy or slots}
+    # Without a history, only cases that every device measures can show that one of them is slow.
+    new = [each.case.id for each in cases if each.case.id not in run.known.pasts and each.case.id not in run.attempts]
+    checked = run.known.settings.check and len(new) >= _CASES_FOR_CONTROLS
+    controls = new[:: math.ceil(len(new) / _CONTROLS)] if checked else []
+    for case in (planned.case for planned in cases):
+        tried = [attempt.place for attempt in run.attempts.get(case.id, ())]
+        emptiest = min(lanes, key=lambda name: (tried.count(name), len(lanes[name].pending)))
+        for name in lanes if case.id in controls else [emptiest]:
+            lanes[name].pending.append(case)
+    return [lane for lane in lanes.values() if lane.pending]
+
+
+def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.inf) -> list[ProfiledJob]:
+    """Adds an attempt at each case to the run, except where the time is in the capture of a job that is returned."""
+    method = method_for(site, run.manifest["plugins"])
+    lanes = lanes_for(run, site, cases)
+    hosts = {slot.host for lane in lanes for slot in lane.slots}
+    started, jobs = time.monotonic(), list[ProfiledJob]()
+    label = f"{len(run.attempts):06d}-{time.time_ns()}"
+    run.show_progress()
+    if cause := next((site.lost[host] for host in hosts if host in site.lost), None):
+        for planned in cases:
+            run.add(Attempt(planned.case.id, "crashed", cause))
+    elif started < until:
+        with Session(list(hosts), method.plugins) as session:
+            # Every device of the cluster on these hosts, so that a neighbour's work cannot disturb a timing either.
+            run.directory.add_findings(
+                occupy(session, site, [slot for slot in site.slots.values() if slot.host in hosts], until)
+            )
+            supervisor = Supervisor(session, method, run.directory.path / "logs" / label, run.add)
+            supervisor.run(lanes, until)
+            session.unlock()
+            for launch in supervisor.launches:
+                if any(attempt.timing == "kernel" for attempt in launch.attempts):
+                    jobs.append(
+                        gather(
+                            session, launch, method, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}"
+                        )
+                    )
+            site.lost |= {host: session.lost(host) for host in hosts if session.lost(host)}
+    run.worker_seconds += time.monotonic() - started
+    return jobs
+
+
+def check_capture(run: Run, job: ProfiledJob) -> None:
+    """A capture's errors are warnings of the run: the cases that they touch are tried again, and fail by themselves."""
+    findings = capture_findings(job)
+    run.directory.add_findings(
+        replace(each, severity="warning") if each.severity == "error" else each for each in findings
+    )
+    for attempt in attributed(job, findings):
+        run.add(attempt)

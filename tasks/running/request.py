@@ -1,0 +1,101 @@
+"""What a user or a schedule asks of one stack, and the answer."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from opledger.core.errors import InputError
+from opledger.core.finding import Finding, passed
+from opledger.documents.durations import seconds
+from opledger.simulators.tensorcast.database.writer import Publication
+from opledger.storage.location import store_at
+from opledger.tasks.config import Configuration
+from opledger.tasks.planning.plan import Selectors
+from opledger.tasks.running.run import Run
+
+_KEEPING = ("suspect", "noisy", "deferred")
+
+
+class Request:
+    """Building one reads and validates every file that it names."""
+
+    def __init__(
+        self,
+        store: str,
+        config: str | Path | None = None,
+        cluster: str | None = None,
+        stack: str | None = None,
+        suites: Sequence[str] | None = None,
+        traces: Sequence[str] | None = None,
+        operators: Sequence[str] | None = None,
+        budget: str | None = None,
+        incremental: bool = False,
+        started: float | None = None,
+    ) -> None:
+        """The budget counts from `started`, a monotonic time, or else from now."""
+        self.incremental, self.started = incremental, started or time.monotonic()
+        try:
+            self.until = self.started + seconds(budget) if budget else math.inf
+        except ValueError as error:
+            raise InputError(f"--budget: {error}") from None
+        self.store = store_at(store)
+        self.target = Configuration.load(Path(config) if config else None).select_one(cluster, stack)
+        self.selectors = Selectors(self.target, suites or (), traces or (), operators or ())
+
+
+@dataclass(frozen=True)
+class Summary:
+    run_id: str
+    cluster: str
+    stack: str
+    database: str | None
+    snapshot: str | None
+    cases: dict[str, int]
+    already_measured: int
+    kernels: dict[str, dict[str, int]]
+    findings: list[Finding]
+    needs: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return passed(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok} | vars(self) | {"findings": [finding.to_json() for finding in self.findings]}
+
+
+def conclude(run: Run, publication: Publication | None, findings: Sequence[Finding]) -> Summary:
+    """`findings` are those that the run does not have yet."""
+    counts, already = Counter(run.counts()), run.manifest["already_measured"]
+    findings = list(findings)
+    if publication:
+        findings += (
+            each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
+        )
+    # A value that was held back or deferred leaves the old one published.
+    kept = any(status in _KEEPING and case_id in run.known.times for case_id, status in run.recorded.items())
+    if not (counts["ok"] or counts["untimed"] or already or kept):
+        why = "; the budget is too short" if counts["deferred"] else ""
+        findings.append(Finding("accounting", "error", f"no case gave a time to publish{why}", str(run.stack)))
+    run.directory.add_findings(findings)
+    run.end("finished")
+    kernels: dict[str, Counter[str]] = defaultdict(Counter)
+    for planned in run.planned:
+        kernels[planned.case.kernel_type][run.recorded[planned.case.id]] += 1
+    published = publication is not None and run.stack in publication.rows
+    return Summary(
+        run_id=run.id,
+        cluster=run.manifest["cluster"],
+        stack=str(run.stack),
+        database=str(run.store.database / str(run.stack)) if published else None,
+        snapshot=publication.snapshot if publication else None,
+        cases=dict(counts),
+        already_measured=already,
+        kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
+        findings=run.directory.findings(),
+        needs=run.needs(),
+    )

@@ -1,0 +1,245 @@
+"""A run's state, which its directory holds, so that another process can take it up."""
+
+import logging
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opledger.collectors.launch.attempt import Attempt
+from opledger.core.hardware import Peak
+from opledger.core.measurement import Measurement, Provenance, new_run_id
+from opledger.core.stack import Stack
+from opledger.storage import ledger
+from opledger.storage.runs import RunDirectory, run_directories
+from opledger.storage.store import Store
+from opledger.tasks.checking.attempts import Limits, findings_of
+from opledger.tasks.checking.curves import Curves
+from opledger.tasks.checking.history import CANARY_MOVED, CHANGED, Past, read_pasts
+from opledger.tasks.checking.review import Background, Review, history_finding
+from opledger.tasks.cluster.survey import Site
+from opledger.tasks.config import History
+from opledger.tasks.planning.plan import Plan, Planned
+from opledger.tasks.planning.sweeps import Family
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_TIME = "the budget ran out before its turn"
+
+
+class Run:
+    """Only one process at a time has a run open."""
+
+    def __init__(
+        self, store: Store, directory: RunDirectory, lock: ExitStack, pasts: Mapping[str, Past] | None = None
+    ) -> None:
+        self.store, self.directory, self.close = store, directory, lock.close
+        self.manifest: dict[str, Any] = directory.read("manifest")
+        self.stack = Stack.parse(self.manifest["stack"])
+        limits = self.manifest["limits"]
+        self.limits = Limits(**limits | {"peak": limits["peak"] and Peak(**limits["peak"])})
+        self.planned = [Planned.from_json(record) for record in directory.read("plan")]
+        self.attempts: dict[str, list[Attempt]] = defaultdict(list)
+        for record in directory.recover_journal():
+            self.attempts[record["case_id"]].append(Attempt(**record))
+        rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "reason"]).to_pylist()
+        self.worker_seconds = 0.0
+        self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
+        self.changed = {row["case_id"] for row in rows if row["reason"].startswith(CHANGED)}
+        pasts = read_pasts(store, self.stack) if pasts is None else pasts
+        self.known = Background(
+            settings=History(**self.manifest["history"]),
+            limits=self.limits,
+            grid=self.manifest["provenance"]["grid"],
+            ranks=self.manifest["devices"],
+            pasts=pasts,
+            curves=Curves(lambda: (each.case for each in (*self.planned, *self._reserved[0]))),
+            times={case_id: past.published_us for case_id, past in pasts.items()},
+            slow_cards=list(map(tuple, self.manifest["slow_cards"])),
+            slow_groups=list(map(tuple, self.manifest["slow_groups"])),
+        )
+        # The slow places, with those that the present shard has shown so far.
+        self.avoided = list(self.known.slow_cards)
+
+    @classmethod
+    def create(
+        cls, store: Store, site: Site, plan: Plan, pasts: Mapping[str, Past] | None = None, **notes: Any
+    ) -> "Run":
+        directory, lock = RunDirectory(store.runs / new_run_id()), ExitStack()
+        lock.enter_context(directory.owned())
+        directory.write("plan", [planned.to_json() for planned in plan.cases])
+        if plan.reserve:
+            cases, families = [each.to_json() for each in plan.reserve], [vars(each) for each in plan.families]
+            directory.write("reserve", {"cases": cases, "families": families})
+        manifest = {
+            "kind": "run",
+            "state": "running",
+            "started_at": _now(),
+            "cluster": site.target.name,
+            "runnable": sum(not planned.skip for planned in plan.cases),
+            "history": site.target.history.model_dump(),
+            "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
+            "slow_cards": [],
+            "slow_groups": [],
+            "plugins": plan.plugins,
+            "unsupported": [asdict(each) for each in plan.unsupported],
+        }
+        directory.write("manifest", manifest | conditions(site) | notes)
+        return cls(store, directory, lock, pasts)
+
+    @property
+    def id(self) -> str:
+        return self.directory.id
+
+    def add(self, attempt: Attempt) -> None:
+        self.directory.keep(attempt.case_id, attempt.files)
+        attempt = replace(attempt, files={})
+        self.directory.append_to_journal(vars(attempt))
+        self.attempts[attempt.case_id].append(attempt)
+        self.show_progress()
+
+    def show_progress(self) -> None:
+        log.debug("measuring", extra={"progress": (len(self.attempts), self.manifest["runnable"])})
+
+    @property
+    def _reserve_file(self) -> Path:
+        return self.directory.path / "reserve.json"
+
+    @cached_property
+    def _reserved(self) -> tuple[list[Planned], list[Family]]:
+        kept = self.directory.read("reserve") if self._reserve_file.exists() else {"cases": [], "families": []}
+        return list(map(Planned.from_json, kept["cases"])), [Family(**each) for each in kept["families"]]
+
+    @property
+    def reserve(self) -> dict[str, Planned]:
+        """The cases that may yet be added to the plan, by id."""
+        planned = {each.case.id for each in self.planned}
+        return {each.case.id: each for each in self._reserved[0] if each.case.id not in planned}
+
+    @property
+    def families(self) -> list[Family]:
+        return self._reserved[1]
+
+    def extend(self, cases: Sequence[Planned]) -> None:
+        """Moves cases from the reserve to the plan."""
+        self.planned += cases
+        self.directory.write("plan", [planned.to_json() for planned in self.planned])
+        self._note(
+            runnable=sum(not planned.skip for planned in self.planned),
+            already_measured=sum(planned.need == "fresh" for planned in self.reserve.values()),
+        )
+
+    def _note(self, **changes: Any) -> None:
+        self.manifest |= changes
+        self.directory.update_manifest(**changes)
+
+    def unrecorded(self, cases: Sequence[Planned]) -> list[Planned]:
+        return [planned for planned in cases if planned.case.id not in self.recorded]
+
+    def rounds(self, cases: Sequence[Planned], until: float = math.inf) -> Iterator[list[Planned]]:
+        """What to measure of `cases`: all of them, and then those whose attempts so far leave a doubt."""
+        attempts = -1
+        # A round that added no attempt would only be repeated.
+        while time.monotonic() < until and attempts < (attempts := sum(map(len, self.attempts.values()))):
+            review = Review(self.unrecorded(cases), self.attempts, self.known)
+            self.avoided = review.avoided
+            if wanted := review.wanted():
+                yield wanted
+
+    def check(self, cases: Sequence[Planned], until: float = math.inf) -> list[Measurement]:
+        """Once it is past `until`, cases that have had no turn are deferred."""
+        alike: dict[tuple[int, ...], list[Planned]] = defaultdict(list)
+        for planned in self.unrecorded(cases):
+            alike[planned.ranks].append(planned)
+        measurements: list[Measurement] = []
+        for ranks, same in alike.items():
+            review = Review(same, self.attempts, self.known)
+            measurements += map(review.measurement, same)
+            if slow := review.slow():
+                self.directory.add_findings(slow.values())
+                (self.known.slow_groups if ranks else self.known.slow_cards).extend(slow)
+                self._note(slow_cards=self.known.slow_cards, slow_groups=self.known.slow_groups)
+        late, widened = time.monotonic() >= until, {planned.case.id for planned in cases if planned.need == "widened"}
+        return [
+            replace(each, status="deferred", reason=_OUT_OF_TIME + CANARY_MOVED * (each.case.id in widened))
+            if late and each.status == "missing" and not each.attempts
+            else each
+            for each in measurements
+        ]
+
+    def record(self, measurements: Sequence[Measurement]) -> None:
+        """Findings go first: if the ledger's write is cut short, both are made again."""
+        findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
+        findings += filter(None, (history_finding(each, self.known.pasts.get(each.case.id)) for each in measurements))
+        self.directory.add_findings(findings)
+        provenance = Provenance(**self.manifest["provenance"])
+        ledger.append(self.store, self.stack, self.id, ledger.to_table(self.stack, self.id, measurements, provenance))
+        self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
+        self.changed |= {each.case.id for each in measurements if each.reason.startswith(CHANGED)}
+        good = [each for each in measurements if each.status == "ok"]
+        self.known.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
+        self.store.share()
+
+    def counts(self) -> dict[str, int]:
+        return {"ok": 0} | Counter(self.recorded.values())
+
+    def needs(self) -> dict[str, int]:
+        return dict(Counter(planned.need for planned in self.planned))
+
+    def end(self, state: str) -> None:
+        self.directory.update_manifest(
+            state=state,
+            ended_at=_now(),
+            cases=self.counts(),
+            needs=self.needs(),
+            worker_seconds=round(self.worker_seconds, 3),
+        )
+        # It lists nearly the whole plan again each night, and only an unfinished run has a use for it.
+        self._reserve_file.unlink(missing_ok=True)
+        self.store.share()
+
+    def record_journaled(self) -> None:
+        """Records what an interrupted run had measured. It can still be resumed afterwards."""
+        tried = [
+            planned
+            for planned in self.planned
+            if any(not each.retry for each in self.attempts.get(planned.case.id, ()))
+        ]
+        self.record(self.check(tried))
+
+
+def conditions(site: Site) -> dict[str, Any]:
+    """The part of a manifest that must not change while a run lasts."""
+    measure = site.target.cluster.measure
+    limits = Limits(measure.max_spread, measure.max_uncertainty, site.peak, site.facts["cache_bytes"])
+    return {
+        "stack": str(site.reach.stack),
+        "provenance": asdict(site.provenance) | {"grid": list(site.reach.grid)},
+        "limits": asdict(limits),
+        "measure": measure.model_dump(include={"mode", "profiler", "cache"}),
+    }
+
+
+def interrupted_runs(store: Store, stack: Stack | None = None) -> Iterator[Run]:
+    """Opens the runs whose process ended before they did, oldest first."""
+    for directory in run_directories(store):
+        manifest = directory.read("manifest")
+        if manifest["state"] == "running" and manifest["stack"] == str(stack or manifest["stack"]):
+            lock = ExitStack()
+            with suppress(BlockingIOError):
+                lock.enter_context(directory.owned())
+                # It may have ended between the first look and the lock.
+                if directory.read("manifest")["state"] == "running":
+                    yield Run(store, directory, lock)
+                else:
+                    lock.close()
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
