@@ -41,7 +41,6 @@ IMPORT_CALL = f"""
 import sys, time, pathlib, pandas
 from opledger.core.stack import Stack
 from opledger.storage.location import store_at
-from opledger.storage.store import Store
 from opledger.tasks.importing.capture import import_capture
 started = time.perf_counter()
 import_capture(store_at(sys.argv[2]), Stack.parse("{STACK}"), pathlib.Path(sys.argv[1]))

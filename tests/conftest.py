@@ -12,6 +12,8 @@ from hypothesis import settings
 from opledger.cli.main import main
 from opledger.flows.server import configure_prefect, prefect_api
 
+pytest_plugins = ["capture_fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -18,7 +18,7 @@ from opledger.core.case import Case
 from opledger.core.tensors import parse_specs
 
 DOUBLES = Path(__file__).parent / "doubles"
-EXAMPLE = Path(__file__).parents[2] / "examples/softplus.yaml"
+EXAMPLE = Path(__file__).parents[4] / "examples/softplus.yaml"
 PYASC, PYPTO = (f"opledger.collectors.operators.custom.{name}" for name in ("pyasc_unary", "pypto_hazards"))
 CATALOGUE = load_catalogue([PYASC, PYPTO])
 

@@ -30,6 +30,6 @@ def ascend_cluster(directory, table=None, msprof=True, **env):
         (directory / name).chmod(0o755)
     (directory / "vllm_ascend-0.15.0.dist-info").mkdir()
     (directory / "vllm_ascend-0.15.0.dist-info/METADATA").write_text("Name: vllm-ascend\nVersion: 0.15.0\n")
-    paths = (_HERE / "stand_ins", _HERE.parent / "captures", directory)
+    paths = (_HERE / "stand_ins", _HERE, directory)
     own = {"PATH": f"{directory}:{os.environ['PATH']}", "PYTHONPATH": ":".join(map(str, paths))}
     return {"env": own | {"STAND_IN_FAULTS": str(directory)} | env}

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that read or import profiler captures."""
+
 import os
 from pathlib import Path
 

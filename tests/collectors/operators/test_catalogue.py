@@ -33,7 +33,7 @@ def test_the_36_kernels_that_upstream_replays_are_declared_and_all_but_one_run_a
 
 
 def test_the_manual_lists_every_kernel():
-    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/operators.md").read_text(encoding="utf-8")
     assert [kernel for kernel in CATALOGUE if f"`{kernel}`" not in manual] == []
 
 
