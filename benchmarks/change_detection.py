@@ -28,10 +28,10 @@ from opledger.storage.location import store_at
 from opledger.storage.store import Store
 from opledger.tasks.checking.attempts import Limits
 from opledger.tasks.checking.curves import Curves
-from opledger.tasks.checking.history import read_pasts
-from opledger.tasks.checking.review import Background, Review, history_finding
-from opledger.tasks.config import History
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.checking.history import read_histories
+from opledger.tasks.checking.review import Review, ReviewContext, history_finding
+from opledger.tasks.config import HistorySettings
+from opledger.tasks.planning.plan import PlannedCase
 
 STACK = Stack.parse("CPU_made_up/pytorch/torch2.13.0")
 SHARD = 1000
@@ -64,24 +64,26 @@ def main() -> None:
             add_night(store, template, night, true_us * random.lognormal(0, arguments.noise, count))
             if night >= arguments.nights - 1:
                 started = time.perf_counter()
-                pasts = read_pasts(store, STACK)
+                histories = read_histories(store, STACK)
                 reading.append(time.perf_counter() - started)
 
     factors = random.choice([1, 1 + arguments.change, 1 - arguments.change], count, p=[0.9, 0.05, 0.05])
     tonight = {case.id: each for case, each in zip(cases, true_us * factors, strict=True)}
-    known = Background(History(), Limits(0.25, 0.5, None, 0), (1,), {"device": 0}, pasts, Curves(lambda: cases))
+    context = ReviewContext(
+        HistorySettings(), Limits(0.25, 0.5, None, 0), (1,), {"device": 0}, histories, Curves(lambda: cases)
+    )
     attempts: dict[str, list[Attempt]] = defaultdict(list)
     outcomes: Counter[tuple[float, str]] = Counter()
     for start in range(0, count, SHARD):
-        shard = [Planned(case) for case in cases[start : start + SHARD]]
-        while wanted := (review := Review(shard, attempts, known)).wanted():
+        shard = [PlannedCase(case) for case in cases[start : start + SHARD]]
+        while wanted := (review := Review(shard, attempts, context)).wanted():
             for case_id in (planned.case.id for planned in wanted):
                 samples = [[tonight[case_id] * random.lognormal(0, arguments.noise)]]
                 attempts[case_id].append(
                     Attempt(case_id, "ok", rank_samples_us=samples, timing="event", place="device")
                 )
         for planned, factor in zip(shard, factors[start:], strict=False):
-            finding = history_finding(review.measurement(planned), pasts[planned.case.id])
+            finding = history_finding(review.measurement(planned), histories[planned.case.id])
             outcomes[factor, finding.check if finding else ""] += 1
 
     print(f"{count} cases, {arguments.nights} nights of history, {arguments.noise:.0%} noise")

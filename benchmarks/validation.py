@@ -19,7 +19,7 @@ from typing import Any
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.exact import row_latencies
 from opledger.simulators.tensorcast.traces import demand_of, read_trace
 
@@ -35,7 +35,7 @@ def opledger(*arguments: object) -> Any:
 
 def rows_us(run: Any, trace: str) -> dict[str, float]:
     """The row of each of the trace's cases, by the name that `validate` gives the case."""
-    database, kind = Database.open(Path(run["database"])), Stack.parse(run["stack"]).kind
+    database, kind = DatabaseDirectory.open(Path(run["database"])), Stack.parse(run["stack"]).kind
     demand = demand_of([read_trace(trace)], database.mapping, load_catalogue(), kind, database.mapping["grid_shape"])
     return {str(case): us for case, us in row_latencies(database, (need.case for need in demand.needs)).items()}
 

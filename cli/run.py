@@ -90,18 +90,18 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """List the cases that a run would measure. With --stack, no device is needed."""
-    from opledger.tasks.checking.history import read_pasts
-    from opledger.tasks.cluster.survey import assumed_reach, survey
+    from opledger.tasks.checking.history import read_histories
+    from opledger.tasks.cluster.survey import assumed_shape, survey
     from opledger.tasks.planning.plan import make_plan
     from opledger.tasks.running.begin import is_measured, with_needs
     from opledger.tasks.running.request import Request
 
     request = Request(store, config, cluster, stack, suite, trace, operator)
     site = None if request.target.cluster.stack else survey(request.target)
-    reach = site.reach if site else assumed_reach(request.target)
-    made = make_plan(request.selectors, reach, request.store)
-    pasts = read_pasts(request.store, reach.stack)
-    needed = with_needs(made, pasts, request.target, reach.stack, site.provenance if site else None)
+    shape = site.shape if site else assumed_shape(request.target)
+    made = make_plan(request.workload, shape, request.store)
+    histories = read_histories(request.store, shape.stack)
+    needed = with_needs(made, histories, request.target, shape.stack, site.provenance if site else None)
     made.cases = [planned for planned in needed if not incremental or planned.need != "fresh"]
     cases: list[dict[str, Any]] = [
         {
@@ -119,7 +119,7 @@ def plan(
     if as_json:
         unsupported = [asdict(each) for each in made.unsupported]
         figures = {"free_share": made.free_share, "refinement_candidates": len(made.reserve)}
-        print_json({"stack": str(reach.stack), "cases": cases, "unsupported": unsupported, **figures})
+        print_json({"stack": str(shape.stack), "cases": cases, "unsupported": unsupported, **figures})
         return
     rows = [
         (each.need if incremental and not each.skip else case["state"], each.share, str(each.case), each.skip)
@@ -137,4 +137,4 @@ def plan(
         totals.append(f"{made.free_share:.1%} mapped as free")
     if made.reserve:
         totals.append(f"and {len(made.reserve)} candidates that refining chooses from")
-    out.print(f"{reach.stack}: {', '.join(totals)}")
+    out.print(f"{shape.stack}: {', '.join(totals)}")

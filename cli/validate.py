@@ -54,17 +54,17 @@ def validate(
     except ValueError as error:
         raise InputError(f"--duration: {error}") from None
     request = Request(store, config, cluster, stack, suites=suite, traces=trace)
-    if not request.selectors.traces:
+    if not request.workload.traces:
         raise InputError("there is no trace to replay; name one with --trace")
     site = survey(request.target)
-    directory = database or request.store.database / str(site.reach.stack)
-    validations, findings = validating.validate(site, request.selectors, directory, replay_seconds)
+    directory = database or request.store.database / str(site.shape.stack)
+    validations, findings = validating.validate(site, request.workload, directory, replay_seconds)
     findings += (finding for each in validations for finding in each.findings(tolerance))
     if as_json:
         print_json(
             {
                 "ok": passed(findings),
-                "stack": str(site.reach.stack),
+                "stack": str(site.shape.stack),
                 "database": str(directory),
                 "ratio": max((each.ratio for each in validations), key=lambda ratio: abs(ratio - 1)),
                 "traces": [each.to_json() for each in validations],

@@ -5,7 +5,7 @@ from contextlib import closing
 from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.cluster.devices import method_for
+from opledger.tasks.cluster.devices import worker_settings
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment, scheduled
 
@@ -13,8 +13,8 @@ from opledger.tasks.running.schedule import last_moment, scheduled
 def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
     """Call it inside a flow."""
     site = tasks.survey_cluster(request.target)
-    method_for(site)
-    with closing(tasks.plan(request.store, site, request.selectors, resume, request.incremental)) as run:
+    worker_settings(site)
+    with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental)) as run:
         until = last_moment(run, site, request.started, request.until)
         for shard in scheduled(run, site, until):
             for cases in run.rounds(shard, until):

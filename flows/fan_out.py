@@ -21,7 +21,7 @@ from prefect.states import Cancelling, Crashed
 
 from opledger.flows.cluster import RUN_LABEL, UNREACHABLE, collect
 from opledger.flows.liveness import HEARTBEAT_LABEL
-from opledger.tasks.config import Target
+from opledger.tasks.config import ClusterConfig
 from opledger.tasks.nightly.summary import Collection
 
 log = logging.getLogger(__name__)
@@ -44,9 +44,11 @@ class _Ending:
     final: bool = False
 
 
-def collect_all(client: SyncPrefectClient, targets: Sequence[Target], asked: Mapping[str, Any]) -> list[Collection]:
+def collect_all(
+    client: SyncPrefectClient, targets: Sequence[ClusterConfig], asked: Mapping[str, Any]
+) -> list[Collection]:
     """`asked` are parameters for every collection."""
-    stacks: dict[str, list[Target]] = defaultdict(list)
+    stacks: dict[str, list[ClusterConfig]] = defaultdict(list)
     for target in targets:
         stacks[target.name].append(target)
     results: dict[str, list[Collection]] = {}
@@ -67,7 +69,7 @@ def collect_all(client: SyncPrefectClient, targets: Sequence[Target], asked: Map
 
 
 class _Cluster:
-    def __init__(self, client: SyncPrefectClient, targets: list[Target], asked: Mapping[str, Any]) -> None:
+    def __init__(self, client: SyncPrefectClient, targets: list[ClusterConfig], asked: Mapping[str, Any]) -> None:
         self._client, self._targets, self._asked = client, targets, asked
         self._name, self._pool = targets[0].name, targets[0].cluster.work_pool
         self._patience = targets[0].cluster.collect

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from opledger.core.errors import InputError, OpledgerError
 from opledger.storage.files import replacing, sync, write_json, writing
-from opledger.storage.store import History, Overtaken, Store
+from opledger.storage.store import History, Store, WriteConflict
 
 MANIFEST = "manifest.json"
 NAME = re.compile(r"[0-9a-f]{12}")
@@ -162,8 +162,8 @@ def roll_back(store: Store, to: str | None = None) -> str:
             )
         try:
             store.announce(to, history(store))
-        except Overtaken:
-            raise Overtaken(
+        except WriteConflict:
+            raise WriteConflict(
                 "nothing was rolled back: another machine published meanwhile; see `opledger rollback --list`"
             ) from None
         install(store, to, history(store))

@@ -17,7 +17,7 @@ class StoreUnreachable(OpledgerError):
     """A shared store does not answer. A later try may work."""
 
 
-class Overtaken(OpledgerError):
+class WriteConflict(OpledgerError):
     """Another machine changed something in a shared store after this one had read it."""
 
 
@@ -47,7 +47,7 @@ class Store:
         return locked(self.snapshots / ".lock")
 
     def announce(self, current: str, history: History) -> None:
-        """Tells other machines which snapshot is current. Raises Overtaken if one did since `sole_writer` began."""
+        """Tells other machines which snapshot is current. Raises WriteConflict if one did since `sole_writer` began."""
 
     def prune_captures(self, older_than_s: float) -> None:
         for captures in self.runs.glob("*/captures"):

@@ -133,7 +133,7 @@ class Cluster(Environment):
     work_pool: _Pool | None = None
 
 
-class History(Schema):
+class HistorySettings(Schema):
     """The `history` key. docs/history.md and docs/economy.md describe each setting."""
 
     check: bool = True
@@ -152,20 +152,20 @@ class Config(Schema):
     suites: OneOrMore[str] = []
     traces: OneOrMore[str] = []
     measure: Measuring = Measuring()
-    history: History = History()
+    history: HistorySettings = HistorySettings()
     keep: Keep = Keep()
     nightly: Nightly = Nightly()
     collect: Collecting = Collecting()
 
 
 @dataclass(frozen=True)
-class Target:
+class ClusterConfig:
     """One stack of one cluster, with everything that it inherits filled in."""
 
     name: str
     cluster: Cluster
     keep: Keep
-    history: History
+    history: HistorySettings
     document: Document | None = None
 
     def error(self, key: Key, message: str) -> InputError:
@@ -181,7 +181,7 @@ class Target:
 @dataclass(frozen=True)
 class Configuration:
     config: Config
-    targets: list[Target]
+    targets: list[ClusterConfig]
 
     @classmethod
     def load(cls, path: Path | None) -> "Configuration":
@@ -194,7 +194,7 @@ class Configuration:
         ]
         return cls(config, targets)
 
-    def select(self, cluster: str | None, stack: str | None) -> list[Target]:
+    def select(self, cluster: str | None, stack: str | None) -> list[ClusterConfig]:
         """A target that names no stack fits any, and is held to it once its hosts have answered."""
         if cluster and cluster not in self.config.clusters:
             raise InputError(f"there is no cluster {cluster}; {suggest(cluster, self.config.clusters)}")
@@ -210,7 +210,7 @@ class Configuration:
             )
         return named or [replace(each, cluster=each.cluster.model_copy(update={"stack": stack})) for each in unnamed]
 
-    def select_one(self, cluster: str | None, stack: str | None) -> Target:
+    def select_one(self, cluster: str | None, stack: str | None) -> ClusterConfig:
         first, *others = targets = self.select(cluster, stack)
         if others:
             choices = (
@@ -220,7 +220,7 @@ class Configuration:
         return first
 
 
-def _target(config: Config, name: str, environment: Environment, document: Document | None) -> Target:
+def _target(config: Config, name: str, environment: Environment, document: Document | None) -> ClusterConfig:
     cluster = config.clusters[name]
     base = document.path.absolute().parent if document else Path.cwd()
     own = cluster.suites is not None or cluster.traces is not None
@@ -235,7 +235,7 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         "collect": config.collect.model_copy(update=cluster.collect.model_dump(exclude_unset=True)),
         "work_pool": cluster.work_pool or f"opledger-{name}",
     }
-    target = Target(name, cluster.model_copy(update=filled), config.keep, config.history, document)
+    target = ClusterConfig(name, cluster.model_copy(update=filled), config.keep, config.history, document)
     if not is_safe_name(name):
         raise target.error([], "a cluster's name may hold only letters, digits and _ . + -")
     named = [each.stack for each in cluster.stacks]

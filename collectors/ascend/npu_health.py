@@ -3,14 +3,14 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from opledger.collectors.launch.hosts import Session, Slot, last_words
+from opledger.collectors.launch.hosts import HostConnections, Slot, last_words
 from opledger.core.finding import Finding
 
 
-def card_findings(session: Session, slots: Sequence[Slot], tolerated: Collection[str]) -> Iterator[Finding]:
+def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated: Collection[str]) -> Iterator[Finding]:
     """Ask while holding the device locks, or another run of ours would count as a stranger."""
-    hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not session.lost(host)]
-    for ending in session.call(hosts, 60, ["npu-smi", "info"]):
+    hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not connections.lost(host)]
+    for ending in connections.call(hosts, 60, ["npu-smi", "info"]):
         host = ending["host"]
         if ending["code"]:
             message = f"npu-smi fails ({last_words(ending['code'], ending['log'])}); put the driver's tools on PATH"

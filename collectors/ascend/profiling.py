@@ -13,8 +13,8 @@ from opledger.collectors.captures.checks import check_capture
 from opledger.collectors.captures.kernels import read_kernels
 from opledger.collectors.captures.layout import find_captures
 from opledger.collectors.launch.attempt import Attempt
-from opledger.collectors.launch.hosts import HostError, Session
-from opledger.collectors.launch.supervisor import Launch, Method, Rank
+from opledger.collectors.launch.hosts import HostConnections, HostError
+from opledger.collectors.launch.supervisor import Launch, Rank, WorkerSettings
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
@@ -46,34 +46,34 @@ class ProfiledJob:
         return cls(directory, **record | {"attempts": [Attempt(**attempt) for attempt in record["attempts"]]})
 
 
-def gather(session: Session, launch: Launch, method: Method, directory: Path) -> ProfiledJob:
+def gather(connections: HostConnections, launch: Launch, settings: WorkerSettings, directory: Path) -> ProfiledJob:
     """Brings a job's captures home. Call it once the devices are unlocked: exporting needs none."""
     kernel_types = [case.kernel_type for case in launch.cases]
     job = ProfiledJob(
-        directory, len(launch.ranks), method.profiled_calls, not launch.failure, kernel_types, launch.attempts
+        directory, len(launch.ranks), settings.profiled_calls, not launch.failure, kernel_types, launch.attempts
     )
     directory.mkdir(parents=True)
     job.save()
     for index, rank in enumerate(launch.ranks):
         # A host that is lost leaves that rank without a capture, which fails the job's cases with that cause.
         with suppress(HostError):
-            _fetch_exported(session, rank, method, job.capture(index))
+            _fetch_exported(connections, rank, settings, job.capture(index))
     return job
 
 
-def _fetch_exported(session: Session, rank: Rank, method: Method, destination: Path) -> None:
+def _fetch_exported(connections: HostConnections, rank: Rank, settings: WorkerSettings, destination: Path) -> None:
     host = rank.slot.host
-    remote = f"{session.home(host)}/{rank.name}/output"
+    remote = f"{connections.home(host)}/{rank.name}/output"
     # An export that was killed may have left a table that reads well and is short.
     interrupted = rank.done and rank.ending is not None and rank.ending["code"] == -9
     for retry in range(_EXPORT_RETRIES + 1):
         if retry or interrupted:
-            if method.profiler == "msprof":
-                session.call([host], method.export_timeout_s, ["msprof", "--export=on", f"--output={remote}"])
+            if settings.profiler == "msprof":
+                connections.call([host], settings.export_timeout_s, ["msprof", "--export=on", f"--output={remote}"])
             else:
-                session.call([host], method.export_timeout_s, job={"task": "analyse", "capture": remote})
+                connections.call([host], settings.export_timeout_s, job={"task": "analyse", "capture": remote})
         shutil.rmtree(destination, ignore_errors=True)
-        session.fetch(host, rank.name, destination)
+        connections.fetch(host, rank.name, destination)
         with suppress(InputError):
             if not destination.exists() or _attribution(destination):
                 return

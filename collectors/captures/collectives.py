@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opledger.collectors.captures.database import Database, open_database
+from opledger.collectors.captures.database import CaptureDatabase, open_database
 from opledger.collectors.captures.layout import Capture
 from opledger.collectors.captures.sheets import Unreadable
 from opledger.collectors.captures.timeline import events, mapping, read_json
@@ -77,7 +77,7 @@ def _whole(value: object) -> int:
     return value if isinstance(value, int) and 0 < value < 2**40 and value != _NO_RANK else 0
 
 
-def _in_database(database: Database) -> Iterator[_Recorded]:
+def _in_database(database: CaptureDatabase) -> Iterator[_Recorded]:
     table = "COMMUNICATION_OP"
     if not database.columns(table):
         return
@@ -94,7 +94,7 @@ def _in_database(database: Database) -> Iterator[_Recorded]:
         yield _Recorded(name, Transfer(_whole(count), dtypes.get(dtype, ""), _whole(size)), group, peers.get(key, 0))
 
 
-def _database_metadata(database: Database) -> dict[str, Any]:
+def _database_metadata(database: CaptureDatabase) -> dict[str, Any]:
     if not database.columns("META_DATA"):
         return {}
     rows = database.rows("SELECT name, value FROM META_DATA WHERE name IN ('parallel_group_info', 'distributed_args')")

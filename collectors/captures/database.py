@@ -37,7 +37,7 @@ def quoted(identifier: str) -> str:
 
 
 @dataclass(frozen=True)
-class Database:
+class CaptureDatabase:
     path: Path
     connection: sqlite3.Connection
 
@@ -58,7 +58,7 @@ class Database:
 
 
 @contextmanager
-def open_database(path: Path) -> Iterator[Database]:
+def open_database(path: Path) -> Iterator[CaptureDatabase]:
     require_content(path)
     log = path.with_name(path.name + "-wal")
     if log.exists() and log.stat().st_size:
@@ -68,7 +68,7 @@ def open_database(path: Path) -> Iterator[Database]:
     try:
         # Without `immutable`, even a reader may create journal files in the capture.
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
-            yield Database(path, connection)
+            yield CaptureDatabase(path, connection)
     except sqlite3.Error as error:
         raise Unreadable(path, f"is truncated, damaged or not a profiler's database: {error}") from error
 
@@ -83,7 +83,7 @@ def database_batches(path: Path, counters: bool = True) -> Iterator[Batch]:
             yield from _batches(database, _collective_query(database))
 
 
-def _compute_query(database: Database, counters: bool) -> str:
+def _compute_query(database: CaptureDatabase, counters: bool) -> str:
     text = {name: database.text("COMPUTE_TASK_INFO", column) for name, column in _COMPUTE_TEXT.items()}
     pivot = _counter_columns(database) if counters else {}
     selected = [f"{sql} AS {name}" for name, sql in text.items()] + [f"pmu.{quoted(name)}" for name in pivot]
@@ -101,7 +101,7 @@ def _compute_query(database: Database, counters: bool) -> str:
     """
 
 
-def _counter_columns(database: Database) -> dict[str, str]:
+def _counter_columns(database: CaptureDatabase) -> dict[str, str]:
     """SQL for each counter, under its name and in its unit in op_summary. The database has times in nanoseconds."""
     if not database.columns("TASK_PMU_INFO"):
         return {}
@@ -116,7 +116,7 @@ def _counter_columns(database: Database) -> dict[str, str]:
     return columns
 
 
-def _collective_query(database: Database) -> str:
+def _collective_query(database: CaptureDatabase) -> str:
     table = "COMMUNICATION_OP"
     return f"""
         SELECT {database.text(table, "opName")} AS name, {database.text(table, "opType")} AS kernel_type,
@@ -126,7 +126,7 @@ def _collective_query(database: Database) -> str:
     """
 
 
-def _batches(database: Database, query: str) -> Iterator[Batch]:
+def _batches(database: CaptureDatabase, query: str) -> Iterator[Batch]:
     cursor = database.connection.execute(query)
     names = [description[0] for description in cursor.description]
     while rows := cursor.fetchmany(_BATCH_ROWS):

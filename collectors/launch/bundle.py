@@ -19,8 +19,8 @@ if len(sys.argv) > 1:
     from opledger.collectors.worker.main import work
     work(Path(sys.argv[1]))
 else:
-    from opledger.collectors.worker.keeper import Keeper
-    Keeper(Path(__file__).parent).serve()
+    from opledger.collectors.worker.agent import HostAgent
+    HostAgent(Path(__file__).parent).serve()
 """
 
 # What the worker loads in a plugin's place. It knows the plugin's kernels even on a host where that does not load.
@@ -29,7 +29,7 @@ from opledger.collectors.operators.catalogue import declarations_on_host
 globals().update(declarations_on_host({module!r}, {kernel_types!r}))
 """
 
-# The whole command line for a host. It reads the archive from stdin and nothing beyond it, then runs it as the keeper.
+# The whole command line for a host. It reads the archive from stdin and nothing beyond it, then runs it as the agent.
 BOOTSTRAP = """\
 import os, sys, tempfile
 path = os.path.join(os.path.realpath(tempfile.mkdtemp(prefix="opledger-")), "worker.pyz")

@@ -1,4 +1,4 @@
-"""Where workers run, and the connection to each host's keeper."""
+"""Where workers run, and the connection to each host's agent."""
 
 import base64
 import json
@@ -117,8 +117,8 @@ class _Connection:
             return last_words(self._popen.wait(), self._errors.read().decode(errors="replace"))
 
 
-class Session:
-    """The keepers of some hosts. When a host is lost, each of its processes gets an `exit` event that says so."""
+class HostConnections:
+    """The agents of some hosts. When a host is lost, each of its processes gets an `exit` event that says so."""
 
     def __init__(self, hosts: Sequence[Host], plugins: Sequence[str] = ()) -> None:
         self._events: queue.Queue[Event] = queue.Queue()
@@ -126,7 +126,7 @@ class Session:
         self._connections: dict[Host, _Connection] = {}
         self._hosts, self._archive, self._started = list(dict.fromkeys(hosts)), bundle(tuple(plugins)), 0
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "HostConnections":
         try:
             for host in self._hosts:
                 self._connections[host] = _Connection(host, self._archive, self._events)

@@ -11,7 +11,7 @@ from typing import Literal
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.bundle import bundled_names
-from opledger.collectors.launch.hosts import Event, Session, Slot, last_words
+from opledger.collectors.launch.hosts import Event, HostConnections, Slot, last_words
 from opledger.collectors.worker.journal import OUT_OF_MEMORY
 from opledger.core.case import Case
 from opledger.core.measurement import Status
@@ -24,7 +24,7 @@ _FRUITLESS_STARTS = 2
 
 
 @dataclass(frozen=True)
-class Method:
+class WorkerSettings:
     """How cases are measured. With a `profiler`, times come from its capture."""
 
     kind: DeviceKind
@@ -71,9 +71,11 @@ class Lane:
 
 
 class Supervisor:
-    def __init__(self, session: Session, method: Method, logs: Path, deliver: Callable[[Attempt], None]) -> None:
+    def __init__(
+        self, connections: HostConnections, settings: WorkerSettings, logs: Path, deliver: Callable[[Attempt], None]
+    ) -> None:
         """`deliver` gets each attempt as it ends, except those whose time is still in a capture."""
-        self._session, self._method, self._logs, self._deliver = session, method, logs, deliver
+        self._connections, self._settings, self._logs, self._deliver = connections, settings, logs, deliver
         self.launches: list[Launch] = []
 
     def run(self, lanes: Sequence[Lane], until: float = math.inf) -> None:
@@ -89,13 +91,13 @@ class Supervisor:
                     owners |= {rank.name: (lane, rank) for rank in self._launch(lane).ranks}
                 elif now > lane.deadline:
                     self._time_out(lane)
-            event = self._session.next_event(0.1)
+            event = self._connections.next_event(0.1)
             if event and event.get("name") in owners:
                 self._handle(*owners[event["name"]], event)
 
     def _launch(self, lane: Lane) -> Launch:
-        lane.launch = Launch([Rank(slot, self._session.new_name()) for slot in lane.slots], list(lane.pending))
-        lane.deadline = time.monotonic() + self._method.startup_timeout_s
+        lane.launch = Launch([Rank(slot, self._connections.new_name()) for slot in lane.slots], list(lane.pending))
+        lane.deadline = time.monotonic() + self._settings.startup_timeout_s
         self.launches.append(lane.launch)
         several_hosts = len({slot.host for slot in lane.slots}) > 1
         # Across hosts, the others start once rank 0 has said where it listens.
@@ -104,34 +106,36 @@ class Supervisor:
         return lane.launch
 
     def _start(self, launch: Launch, index: int, endpoint: Event | None) -> None:
-        method, rank, first = self._method, launch.ranks[index], launch.ranks[0]
-        home = self._session.home(rank.slot.host)
-        timeout_s = method.startup_timeout_s + method.case_timeout_s
+        settings, rank, first = self._settings, launch.ranks[index], launch.ranks[0]
+        home = self._connections.home(rank.slot.host)
+        timeout_s = settings.startup_timeout_s + settings.case_timeout_s
         devices = [each.slot.index for each in launch.ranks if each.slot.host == rank.slot.host]
         group = {"rank": index, "size": len(launch.ranks), "devices": devices, "timeout_s": timeout_s}
         job = {
             "task": "measure",
-            "kind": method.kind,
+            "kind": settings.kind,
             "device": rank.slot.index,
             "group": group | (endpoint or {"file": f"{home}/{first.name}.rendezvous"})
             if len(launch.ranks) > 1
             else None,
-            "plugins": bundled_names(method.plugins),
-            "cache": method.cache,
-            "rule": asdict(method.rule),
-            "profiler": method.profiler,
-            "profiled_calls": method.profiled_calls,
+            "plugins": bundled_names(settings.plugins),
+            "cache": settings.cache,
+            "rule": asdict(settings.rule),
+            "profiler": settings.profiler,
+            "profiled_calls": settings.profiled_calls,
             "cases": [case.to_json() for case in launch.cases],
         }
         defaults = {} if endpoint else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        if method.kind == "npu":
+        if settings.kind == "npu":
             # Ports follow from the first device, which this job has locked, and move on with each start.
             number = int(re.sub(r"\D", "", first.slot.identity))
             defaults["HCCL_IF_BASE_PORT"] = str(61000 + 128 * (number % 32) + 32 * (len(self.launches) % 4))
             defaults["HCCL_EXEC_TIMEOUT"] = str(min(1000, math.ceil(timeout_s)))
         msprof = ["msprof", f"--output={home}/{rank.name}/output", *MSPROF_SWITCHES]
         rank.started = True
-        self._session.start(rank.slot.host, rank.name, msprof if method.profiler == "msprof" else (), job, defaults)
+        self._connections.start(
+            rank.slot.host, rank.name, msprof if settings.profiler == "msprof" else (), job, defaults
+        )
 
     def _handle(self, lane: Lane, rank: Rank, event: Event) -> None:
         launch, kind = lane.launch, event["event"]
@@ -146,7 +150,7 @@ class Supervisor:
             launch.in_case, rank.done = kind == "start", kind == "done"
             if not launch.failure:
                 lane.deadline = time.monotonic() + (
-                    self._method.export_timeout_s if rank.done else self._method.case_timeout_s
+                    self._settings.export_timeout_s if rank.done else self._settings.case_timeout_s
                 )
             if kind == "result":
                 facts = {key: value for key, value in event.items() if key not in ("event", "name", "host")}
@@ -175,19 +179,19 @@ class Supervisor:
             # Only a profiler's export, or a shutdown, is left. The results stand.
             lane.deadline = math.inf
             for rank in lane.launch.ranks:
-                self._session.kill(rank.slot.host, rank.name)
+                self._connections.kill(rank.slot.host, rank.name)
         elif lane.launch.in_case or lane.launch.attempts:
-            self._stop(lane, "timeout", f"no result within {self._method.case_timeout_s:g} s")
+            self._stop(lane, "timeout", f"no result within {self._settings.case_timeout_s:g} s")
         else:
-            self._stop(lane, "timeout", f"not ready within {self._method.startup_timeout_s:g} s")
+            self._stop(lane, "timeout", f"not ready within {self._settings.startup_timeout_s:g} s")
 
     def _stop(self, lane: Lane, status: Status, reason: str) -> None:
         if lane.launch is None or lane.launch.failure:
             return
         lane.launch.failure = (status, reason)
-        lane.deadline = time.monotonic() + self._method.export_timeout_s
+        lane.deadline = time.monotonic() + self._settings.export_timeout_s
         for rank in lane.launch.ranks:
-            self._session.kill(rank.slot.host, rank.name, rank.pid if self._method.profiler == "msprof" else None)
+            self._connections.kill(rank.slot.host, rank.name, rank.pid if self._settings.profiler == "msprof" else None)
 
     def _settle(self, lane: Lane, launch: Launch) -> None:
         lane.launch, lane.deadline = None, math.inf
@@ -204,7 +208,7 @@ class Supervisor:
             index, ending = min(endings, key=lambda pair: "Connection" in pair[1]["log"])
             reason = (f"rank {index}: " if len(launch.ranks) > 1 else "") + last_words(ending["code"], ending["log"])
             status = "out_of_memory" if OUT_OF_MEMORY.search(reason) else status
-        lost = next(filter(None, (self._session.lost(slot.host) for slot in lane.slots)), "")
+        lost = next(filter(None, (self._connections.lost(slot.host) for slot in lane.slots)), "")
         blamed = launch.in_case and not lost and not any(_PORT_TAKEN.search(ending["log"]) for _, ending in endings)
         lane.fruitless_starts = 0 if blamed or launch.attempts else lane.fruitless_starts + 1
         if blamed:

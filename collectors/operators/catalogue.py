@@ -27,7 +27,7 @@ _LAZY_ADVICE = "; planning loads it too, so reach packages that only the cluster
 def load_catalogue(plugins: Sequence[str] = ()) -> Catalogue:
     """The declarations of `plugins` replace built-in ones."""
     catalogue: Catalogue = {}
-    for module in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}."):
+    for module in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."):
         catalogue |= _declared(vars(importlib.import_module(module.name)).values())
     for plugin in plugins:
         catalogue |= load_plugin(plugin)

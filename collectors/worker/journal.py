@@ -1,4 +1,4 @@
-"""The worker's journal: a line for each event, which the keeper relays to the supervisor."""
+"""The worker's journal: a line for each event, which the agent relays to the supervisor."""
 
 import json
 import re

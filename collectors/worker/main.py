@@ -1,4 +1,4 @@
-"""The worker process: one job, in the directory that the keeper made for it."""
+"""The worker process: one job, in the directory that the agent made for it."""
 
 import faulthandler
 import fcntl
@@ -35,7 +35,7 @@ def work(directory: Path) -> None:
 
 
 def _die_with_keeper(alive: Path) -> None:
-    """The keeper holds this lock for as long as it lives, and cannot clean up after a SIGKILL."""
+    """The agent holds this lock for as long as it lives, and cannot clean up after a SIGKILL."""
     with alive.open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)
     os.killpg(0, signal.SIGKILL)

@@ -17,7 +17,7 @@ from botocore import exceptions
 from s3fs import S3FileSystem
 
 from opledger.core.errors import InputError, OpledgerError
-from opledger.storage.store import Overtaken, StoreUnreachable
+from opledger.storage.store import StoreUnreachable, WriteConflict
 
 _Item = TypeVar("_Item")
 
@@ -90,11 +90,11 @@ class Bucket:
         return str(answer["ETag"]).strip('"')
 
     def swap(self, name: str, content: bytes, etag: str | None) -> str:
-        """Writes only over the version with that ETag, or with None only where nothing is. Else raises Overtaken."""
+        """Replaces the version with that ETag, or creates the object if `etag` is None. Raises WriteConflict."""
         try:
             return self.write(name, content, **({"IfMatch": f'"{etag}"'} if etag else {"mode": "create"}))
         except FileNotFoundError:
-            raise Overtaken(f"{self.url}/{name} was removed meanwhile") from None
+            raise WriteConflict(f"{self.url}/{name} was removed meanwhile") from None
 
     def copy(self, source: str, target: str) -> None:
         with self._explained():
@@ -119,7 +119,7 @@ class Bucket:
             raise self._unfit()
 
     def _swaps(self, name: str, etag: str | None) -> bool:
-        with suppress(Overtaken):
+        with suppress(WriteConflict):
             return bool(self.swap(name, b"second", etag))
         return False
 
@@ -156,7 +156,7 @@ class Bucket:
         if status == 404:
             return FileNotFoundError(f"{self.url} lacks an object that it had a moment ago; try again")
         if status in (409, 412):
-            return Overtaken(f"other machines keep changing {self.url}; try again")
+            return WriteConflict(f"other machines keep changing {self.url}; try again")
         if status == 501:
             return self._unfit()
         if status >= 500 or status in (408, 429) or code == "RequestTimeout":

@@ -12,7 +12,7 @@ from uuid import uuid4
 from opledger.core.errors import InputError, OpledgerError
 from opledger.storage import snapshots
 from opledger.storage.remote.bucket import Bucket, in_parallel
-from opledger.storage.store import History, Overtaken, Store
+from opledger.storage.store import History, Store, WriteConflict
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class BucketSnapshots:
         record = {"format_version": 1, "current": current, "history": history, "revision": revision}
         try:
             head = Head(current, history, revision, self._bucket.swap(_HEAD, json.dumps(record).encode(), seen.etag))
-        except Overtaken:
+        except WriteConflict:
             # A write whose answer was lost is sent again, and then meets itself.
             if (head := self.read_head()).revision != revision:
                 raise

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from opledger.storage.files import locked, replacing, write_json, writing
 from opledger.storage.remote.bucket import Bucket, Entry, in_parallel
 from opledger.storage.runs import ELSEWHERE
-from opledger.storage.store import Overtaken
+from opledger.storage.store import WriteConflict
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class WorkingCopy:
         else:
             try:
                 self._synced[name] = _Synced(self._bucket.swap(name, path.read_bytes(), known and known.etag), stamp)
-            except Overtaken:
+            except WriteConflict:
                 self._synced.pop(name, None)
                 if theirs := self._bucket.list(name).get(name):
                     self._download({name: theirs}, name)

@@ -17,7 +17,7 @@ from opledger.documents.strict_yaml import suggest
 from opledger.storage import ledger
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
-from opledger.tasks.checking.history import ACCEPTED, read_pasts, spelt_us, suspect_runs
+from opledger.tasks.checking.history import ACCEPTED, format_us, read_histories, suspect_runs
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernel
 
 def _held(store: Store, stack: Stack) -> list[Held]:
     suspects = suspect_runs(store, stack)
-    pasts = read_pasts(store, stack) if suspects else {}
+    histories = read_histories(store, stack) if suspects else {}
     held = []
     for run_id in sorted(set(suspects.values())):
         rows = ledger.read(ledger.parts(store, stack, run_id), ledger.SCHEMA.names)
@@ -68,7 +68,7 @@ def _held(store: Store, stack: Stack) -> list[Held]:
         for index, case_id in enumerate(rows["case_id"].to_pylist()):
             if suspects.get(case_id) == run_id:
                 held.append(
-                    Held(stack, rows.slice(index, 1), pasts[case_id].published_us if case_id in pasts else None)
+                    Held(stack, rows.slice(index, 1), histories[case_id].published_us if case_id in histories else None)
                 )
     return held
 
@@ -95,7 +95,7 @@ def accept(store: Store, held: Sequence[Held]) -> None:
 
 
 def _finding(held: Held) -> Finding:
-    facts, old = held.to_json(), spelt_us(held.published_us) if held.published_us else ""
+    facts, old = held.to_json(), format_us(held.published_us) if held.published_us else ""
     return Finding(
-        "change", "info", f"accepted from run {facts['run_id']}", facts["case"], old, spelt_us(facts["held_us"])
+        "change", "info", f"accepted from run {facts['run_id']}", facts["case"], old, format_us(facts["held_us"])
     )

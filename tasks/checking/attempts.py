@@ -11,7 +11,7 @@ from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import Peak
 from opledger.core.measurement import FAILURES, Measurement
 from opledger.core.statistics import Statistics, usable
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.planning.plan import PlannedCase
 
 _CHECKS = {"wrong": "values", "implausible": "plausibility", "missing": "accounting", "noisy": "noise"}
 
@@ -32,7 +32,9 @@ def wants_another(attempts: Sequence[Attempt], limits: Limits) -> bool:
     return attempts[0].retry or bool(seen and (seen.spread or 0) > limits.max_spread)
 
 
-def judge(planned: Planned, attempts: Sequence[Attempt], limits: Limits, chosen: Attempt | None = None) -> Measurement:
+def judge(
+    planned: PlannedCase, attempts: Sequence[Attempt], limits: Limits, chosen: Attempt | None = None
+) -> Measurement:
     """`chosen` is the attempt to take the time from. A wrong result in any other still stands."""
     common = {
         "case": planned.case,

@@ -49,7 +49,7 @@ MOST_NOISE = 0.15
 
 
 @dataclass(frozen=True)
-class Past:
+class CaseHistory:
     """`level_us` averages the `runs` good values since the last change. `noise` is the standard deviation of log time
     from run to run, where history tells. `in_doubt` means that the newest try gave no good value."""
 
@@ -89,20 +89,20 @@ def software_digest(driver: str, libraries: str, environment: str) -> str:
     return hashlib.sha256(json.dumps([driver, json.loads(libraries), bearing], sort_keys=True).encode()).hexdigest()[:8]
 
 
-def read_pasts(store: Store, stack: Stack) -> dict[str, Past]:
+def read_histories(store: Store, stack: Stack) -> dict[str, CaseHistory]:
     """By case id, for each case that has had a good value."""
     columns = (column.to_numpy().tolist() for column in _recent(store, stack).columns)
-    pasts: dict[str, Past] = {}
+    histories: dict[str, CaseHistory] = {}
     kernels: dict[str, str] = {}
     steps: dict[str, list[float]] = defaultdict(list)
     for case_id, group in itertools.groupby(map(_Row._make, zip(*columns, strict=True)), lambda row: row.case_id):
         rows = list(group)
         if any(row.status == "ok" for row in rows):
             kernels[case_id] = rows[0].kernel_type
-            pasts[case_id], own_steps = _summary(rows)
+            histories[case_id], own_steps = _summary(rows)
             steps[kernels[case_id]] += own_steps
     usual = _usual_noise(steps)
-    return {case_id: _with_usual(past, usual[kernels[case_id]]) for case_id, past in pasts.items()}
+    return {case_id: _with_usual(history, usual[kernels[case_id]]) for case_id, history in histories.items()}
 
 
 def suspect_runs(store: Store, stack: Stack) -> dict[str, str]:
@@ -114,11 +114,11 @@ def suspect_runs(store: Store, stack: Stack) -> dict[str, str]:
     return {case_id: runs[index] for case_id, index in newest.items() if statuses[index] == "suspect"}
 
 
-def spelt_us(time_us: float) -> str:
+def format_us(time_us: float) -> str:
     return f"{time_us:.0f} us" if time_us >= 1000 else f"{time_us:.4g} us"
 
 
-def _summary(rows: Sequence[_Row]) -> tuple[Past, list[float]]:
+def _summary(rows: Sequence[_Row]) -> tuple[CaseHistory, list[float]]:
     """A case's past with its own scatter as the noise, and the steps in log time between its runs at one level."""
     last = next(row for row in reversed(rows) if row.status == "ok")
     method = last.operator_version, last.timing, last.cache
@@ -136,7 +136,7 @@ def _summary(rows: Sequence[_Row]) -> tuple[Past, list[float]]:
     scattered = [math.log(row.median_us) for row in surprises] if erratic else level
     mean = sum(scattered) / len(scattered)
     noise = math.sqrt(sum((each - mean) ** 2 for each in scattered) / (len(scattered) - 1)) if scattered[2:] else None
-    past = Past(
+    history = CaseHistory(
         published_us=last.median_us,
         level_us=math.exp(sum(level) / len(level)),
         runs=len(level),
@@ -150,7 +150,7 @@ def _summary(rows: Sequence[_Row]) -> tuple[Past, list[float]]:
         cache=last.cache,
         software=last.software,
     )
-    return past, [abs(after - before) for before, after in itertools.pairwise(scattered)]
+    return history, [abs(after - before) for before, after in itertools.pairwise(scattered)]
 
 
 def _usual_noise(steps: Mapping[str, list[float]]) -> dict[str, float | None]:
@@ -164,11 +164,11 @@ def _usual_noise(steps: Mapping[str, list[float]]) -> dict[str, float | None]:
     return {kernel: of(sample) if len(sample) >= 5 * _ENOUGH_STEPS else overall for kernel, sample in steps.items()}
 
 
-def _with_usual(past: Past, usual: float | None) -> Past:
+def _with_usual(history: CaseHistory, usual: float | None) -> CaseHistory:
     """A handful of values say little about their scatter, so it counts only where it is clearly above the usual."""
-    own = past.noise is not None and (usual is None or past.noise > 1.7 * usual)
-    noise = past.noise if own else usual
-    return replace(past, noise=noise and min(noise, MOST_NOISE))
+    own = history.noise is not None and (usual is None or history.noise > 1.7 * usual)
+    noise = history.noise if own else usual
+    return replace(history, noise=noise and min(noise, MOST_NOISE))
 
 
 def _recent(store: Store, stack: Stack) -> pa.Table:

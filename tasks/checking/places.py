@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from opledger.core.groups import group_for
 from opledger.core.topology import tier_of
-from opledger.tasks.checking.history import Past
-from opledger.tasks.checking.verdict import Yardstick
+from opledger.tasks.checking.history import CaseHistory
+from opledger.tasks.checking.verdict import ChangeTest
 
 # One device, or a group's devices, as ranks on the grid.
 Place = tuple[int, ...]
 
 # A place is slow when this many cases show it, and they are this share of those that could have.
-_WITNESSES, _SHARE = 3, 0.25
+_LEAST_SLOW_CASES, _SHARE = 3, 0.25
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class CaseTrials:
     case_id: str
     trials: list[Trial]
-    past: Past | None
-    yardstick: Yardstick
+    history: CaseHistory | None
+    change_test: ChangeTest
 
     def above_history(self, time_us: float) -> bool:
-        return self.past is not None and self.yardstick.slower(time_us, self.past.level_us, self.past.runs)
+        return self.history is not None and self.change_test.slower(time_us, self.history.level_us, self.history.runs)
 
 
 @dataclass(frozen=True)
-class Witness:
+class SlowCase:
     """A case that took `seen_us` at a slow place, and should have taken `expected_us`."""
 
     case_id: str
@@ -49,46 +49,46 @@ class Witness:
     seen_us: float
 
 
-def slow_places(cases: Iterable[Evidence]) -> dict[Place, list[Witness]]:
+def slow_places(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
     """The places that are slower than others at the same cases, and than history where there is one."""
-    witnesses: dict[Place, list[Witness]] = defaultdict(list)
+    slow_cases: dict[Place, list[SlowCase]] = defaultdict(list)
     compared, faster = Counter[Place](), Counter[Place]()
     for case in cases:
         times = {
             place: min(trial.time_us for trial in case.trials if trial.place == place)
             for place in dict.fromkeys(trial.place for trial in case.trials)
         }
-        compared.update(list(times) if case.past or len(times) > 1 else ())
+        compared.update(list(times) if case.history or len(times) > 1 else ())
         for place, time_us in times.items() if len(times) > 1 else ():
             elsewhere = statistics.median(each for other, each in times.items() if other != place)
-            faster[place] += case.yardstick.slower(elsewhere, time_us)
-            if case.yardstick.slower(time_us, elsewhere) and (case.past is None or case.above_history(time_us)):
-                witnesses[place].append(Witness(case.case_id, elsewhere, time_us))
-    return {place: found for place, found in witnesses.items() if _enough(len(found) - faster[place], compared[place])}
+            faster[place] += case.change_test.slower(elsewhere, time_us)
+            if case.change_test.slower(time_us, elsewhere) and (case.history is None or case.above_history(time_us)):
+                slow_cases[place].append(SlowCase(case.case_id, elsewhere, time_us))
+    return {place: found for place, found in slow_cases.items() if _enough(len(found) - faster[place], compared[place])}
 
 
-def slow_ranks(cases: Iterable[Evidence]) -> dict[Place, list[Witness]]:
+def slow_ranks(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
     """The ranks that alone have slowed down, or that alone have not: the others then wait for them."""
-    witnesses: dict[Place, list[Witness]] = defaultdict(list)
+    slow_cases: dict[Place, list[SlowCase]] = defaultdict(list)
     compared = Counter[int]()
     for case in cases:
-        if case.past and case.trials and len(case.trials[0].place) > 1:
+        if case.history and case.trials and len(case.trials[0].place) > 1:
             compared.update(case.trials[0].place)
             odd, *others = {_odd_rank(trial, case) for trial in case.trials}
             if odd is not None and not others and len(case.trials) > 1:
-                witnesses[(odd,)].append(Witness(case.case_id, case.past.level_us, case.trials[-1].time_us))
-    return {place: found for place, found in witnesses.items() if _enough(len(found), compared[place[0]])}
+                slow_cases[(odd,)].append(SlowCase(case.case_id, case.history.level_us, case.trials[-1].time_us))
+    return {place: found for place, found in slow_cases.items() if _enough(len(found), compared[place[0]])}
 
 
-def _odd_rank(trial: Trial, case: Evidence) -> int | None:
+def _odd_rank(trial: Trial, case: CaseTrials) -> int | None:
     slowed = [case.above_history(time_us) for time_us in trial.rank_us]
     if sum(slowed) == 1:
         return trial.place[slowed.index(True)]
     return trial.place[slowed.index(False)] if len(slowed) > 2 and sum(slowed) == len(slowed) - 1 else None
 
 
-def _enough(witnesses: int, compared: int) -> bool:
-    return witnesses >= max(_WITNESSES, _SHARE * compared)
+def _enough(slow_cases: int, compared: int) -> bool:
+    return slow_cases >= max(_LEAST_SLOW_CASES, _SHARE * compared)
 
 
 def avoids(place: Place, slow: Iterable[Place]) -> bool:

@@ -12,21 +12,21 @@ from opledger.core.measurement import Measurement
 from opledger.core.statistics import Statistics
 from opledger.tasks.checking.attempts import Limits, judge, statistics_of, wants_another
 from opledger.tasks.checking.curves import Curves
-from opledger.tasks.checking.history import CHANGED, Past, spelt_us
+from opledger.tasks.checking.history import CHANGED, CaseHistory, format_us
 from opledger.tasks.checking.places import (
-    Evidence,
+    CaseTrials,
     Place,
+    SlowCase,
     Trial,
-    Witness,
     avoids,
     groups_like,
     narrowed,
     slow_places,
     slow_ranks,
 )
-from opledger.tasks.checking.verdict import Verdict, Yardstick, scatter
-from opledger.tasks.config import History
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.checking.verdict import ChangeTest, Verdict, scatter
+from opledger.tasks.config import HistorySettings
+from opledger.tasks.planning.plan import PlannedCase
 
 _MOST_ATTEMPTS = 5
 # The least noise to assume from run to run while history cannot tell. A wall clock also times the host's other work.
@@ -36,15 +36,15 @@ _SPIKE = 1.5
 
 
 @dataclass
-class Background:
+class ReviewContext:
     """What a run knows besides a shard's attempts. `ranks` places each device on `grid`, by name. `times` has each
     case's newest good time, from this run or an earlier one. The slow places are those that earlier shards showed."""
 
-    settings: History
+    settings: HistorySettings
     limits: Limits
     grid: Sequence[int]
     ranks: Mapping[str, int]
-    pasts: Mapping[str, Past]
+    histories: Mapping[str, CaseHistory]
     curves: Curves
     times: dict[str, float] = field(default_factory=dict)
     slow_cards: list[Place] = field(default_factory=list)
@@ -66,55 +66,57 @@ class _Timed(Trial):
 class Review:
     """Of cases that have the same ranks. `avoided` are the slow places, with those that these cases show."""
 
-    def __init__(self, cases: Sequence[Planned], attempts: Mapping[str, list[Attempt]], known: Background) -> None:
-        self._cases, self._known = {planned.case.id: planned for planned in cases}, known
+    def __init__(
+        self, cases: Sequence[PlannedCase], attempts: Mapping[str, list[Attempt]], context: ReviewContext
+    ) -> None:
+        self._cases, self._context = {planned.case.id: planned for planned in cases}, context
         self._attempts = {case_id: attempts.get(case_id, []) for case_id in self._cases}
         # A slow card may hold a group up, but a slow link says nothing against the cards at its ends.
-        self._slow = known.slow_cards + (known.slow_groups if cases and cases[0].ranks else [])
-        self._groups = cache(lambda ranks: groups_like(ranks, known.grid, known.ranks.values(), self._slow))
+        self._slow = context.slow_cards + (context.slow_groups if cases and cases[0].ranks else [])
+        self._groups = cache(lambda ranks: groups_like(ranks, context.grid, context.ranks.values(), self._slow))
         self._timed = {case_id: list(self._timed_attempts(planned)) for case_id, planned in self._cases.items()}
         self._scatter = scatter(
             [
-                (timed[0].time_us, known.pasts[each])
+                (timed[0].time_us, context.histories[each])
                 for each, timed in self._timed.items()
-                if timed and each in known.pasts
+                if timed and each in context.histories
             ]
         )
         self._evidence = {case_id: self._weigh(case_id) for case_id, timed in self._timed.items() if timed}
-        checked = list(self._evidence.values()) if known.settings.check else []
+        checked = list(self._evidence.values()) if context.settings.check else []
         self._found = slow_places(checked) or slow_ranks(checked)
         self.avoided = [*self._slow, *self._found]
         self._spikes = dict(self._find_spikes()) if checked else {}
 
-    def wanted(self) -> list[Planned]:
+    def wanted(self) -> list[PlannedCase]:
         """What to measure next, all on one group: the cases' own, or another that stands in for it."""
         wanted = [self._placed(planned) for planned in self._cases.values() if self._wants(planned)]
-        for place, witnesses in self._found.items():
-            if probe := self._narrowed(place, witnesses)[1]:
+        for place, slow_cases in self._found.items():
+            if probe := self._narrowed(place, slow_cases)[1]:
                 wanted.append(probe)
         return [planned for planned in wanted if planned.ranks == wanted[0].ranks]
 
     def slow(self) -> dict[Place, Finding]:
         """The places that this shard shows to be slow."""
         findings = {}
-        for place, witnesses in self._found.items():
-            culprit = self._narrowed(place, witnesses)[0]
-            middle = sorted(witnesses, key=_lag)[len(witnesses) // 2]
+        for place, slow_cases in self._found.items():
+            culprit = self._narrowed(place, slow_cases)[0]
+            middle = sorted(slow_cases, key=_lag)[len(slow_cases) // 2]
             card = not self._cases[middle.case_id].ranks
             what = "this device" if card else f"rank {culprit[0]}"
             if len(culprit) > 1:
                 what = f"one of ranks {', '.join(map(str, culprit))} or a link between them"
             message = (
-                f"{what} is slow: {len(witnesses)} cases take {_lag(middle) - 1:.0%} longer with it, and its times "
+                f"{what} is slow: {len(slow_cases)} cases take {_lag(middle) - 1:.0%} longer with it, and its times "
                 "are not published; check its clock, links and other users"
             )
-            times = spelt_us(middle.expected_us), spelt_us(middle.seen_us)
-            findings[culprit] = Finding("slow-device", "warning", message, self._known.named(culprit), *times)
+            times = format_us(middle.expected_us), format_us(middle.seen_us)
+            findings[culprit] = Finding("slow-device", "warning", message, self._context.named(culprit), *times)
         return findings
 
-    def measurement(self, planned: Planned) -> Measurement:
+    def measurement(self, planned: PlannedCase) -> Measurement:
         case_id = planned.case.id
-        attempts, limits, trusted = self._attempts[case_id], self._known.limits, self._trusted(case_id)
+        attempts, limits, trusted = self._attempts[case_id], self._context.limits, self._trusted(case_id)
         if not trusted:
             return judge(planned, attempts, limits)
         held, reason, among = self._conclusion(planned, trusted)
@@ -125,87 +127,89 @@ class Review:
             return measurement
         return replace(measurement, status="suspect" if held else "ok", reason=reason)
 
-    def _conclusion(self, planned: Planned, trusted: list[_Timed]) -> tuple[bool, str, list[_Timed]]:
+    def _conclusion(self, planned: PlannedCase, trusted: list[_Timed]) -> tuple[bool, str, list[_Timed]]:
         """Whether to hold the value back, what to say of it, and the attempts that may give it."""
         case, verdict = self._evidence[planned.case.id], self._verdict(planned.case.id)
-        took = " and ".join(spelt_us(timed.time_us) for timed in trusted)
+        took = " and ".join(format_us(timed.time_us) for timed in trusted)
         # A slow card need not slow a collective down, so a group's time is doubted only if history doubts it too.
         if self._only_slow(case.case_id) and (not planned.ranks or case.above_history(trusted[-1].time_us)):
             slow = next(place for place in self.avoided if not avoids(trusted[-1].place, [place]))
-            return True, f"held back: took {took}, but only with the slow {self._known.named(slow)}", trusted
-        if case.past and verdict.finding == "suspect":
-            level = case.past.level_us
+            return True, f"held back: took {took}, but only with the slow {self._context.named(slow)}", trusted
+        if case.history and verdict.finding == "suspect":
+            level = case.history.level_us
             why = "which disagree" if trusted[1:] else "and could not be measured again"
             furthest = max(trusted, key=lambda timed: abs(math.log(timed.time_us / level)))
-            return True, f"held back: usually {spelt_us(level)}, it took {took}, {why}", [furthest]
+            return True, f"held back: usually {format_us(level)}, it took {took}, {why}", [furthest]
         middle = [sorted(trusted, key=lambda timed: timed.time_us)[len(trusted) // 2]] if trusted[2:] else trusted
-        if case.past and verdict.finding == "changed":
-            return False, f"{CHANGED}: usually {spelt_us(case.past.level_us)}, it took {took}", middle
+        if case.history and verdict.finding == "changed":
+            return False, f"{CHANGED}: usually {format_us(case.history.level_us)}, it took {took}", middle
         if beside := self._spikes.get(case.case_id):
-            outside = f"took {took}, between neighbours of {spelt_us(beside[0])} and {spelt_us(beside[1])}"
+            outside = f"took {took}, between neighbours of {format_us(beside[0])} and {format_us(beside[1])}"
             if not trusted[1:]:
                 return True, f"held back: {outside}, and could not be measured again", trusted
             fitting = [timed for timed in trusted if not _is_spike(timed.time_us, beside)]
             return False, "" if fitting else outside, fitting or middle
         return False, "", middle
 
-    def _timed_attempts(self, planned: Planned) -> Iterator[_Timed]:
+    def _timed_attempts(self, planned: PlannedCase) -> Iterator[_Timed]:
         """Without the mixed groups that only served to find a fault."""
         for attempt in self._attempts[planned.case.id]:
-            place, seen = self._known.place(attempt), statistics_of(attempt)
+            place, seen = self._context.place(attempt), statistics_of(attempt)
             if seen and (not planned.ranks or not place or place in self._groups(planned.ranks)):
                 yield _Timed(place, tuple(map(statistics.median, attempt.rank_samples_us)), attempt, seen)
 
-    def _weigh(self, case_id: str) -> Evidence:
-        timed, past = self._timed[case_id], self._known.pasts.get(case_id)
+    def _weigh(self, case_id: str) -> CaseTrials:
+        timed, history = self._timed[case_id], self._context.histories.get(case_id)
         firmest = min(timed, key=lambda each: each.seen.uncertainty or 0)
         method = self._cases[case_id].operator_version, firmest.attempt.timing, firmest.attempt.cache
-        if past and (method != (past.operator_version, past.timing, past.cache) or not self._known.settings.check):
-            past = None
+        if history and (
+            method != (history.operator_version, history.timing, history.cache) or not self._context.settings.check
+        ):
+            history = None
         assumed = _WALL_CLOCK_NOISE if firmest.attempt.timing == "wall_clock" else _DEVICE_NOISE
-        noise = past.noise if past and past.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
+        noise = history.noise if history and history.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
         # How busy a host is differs from run to run, so its history may understate today's noise.
         noise = max(noise, self._scatter) if firmest.attempt.timing == "wall_clock" else noise
-        yardstick = Yardstick(max(noise, (firmest.seen.uncertainty or 0) / 2), self._known.settings.min_change)
-        return Evidence(case_id, [each for each in timed if avoids(each.place, self._slow)], past, yardstick)
+        change_test = ChangeTest(max(noise, (firmest.seen.uncertainty or 0) / 2), self._context.settings.min_change)
+        return CaseTrials(case_id, [each for each in timed if avoids(each.place, self._slow)], history, change_test)
 
     def _trusted(self, case_id: str) -> list[_Timed]:
         """Attempts on a slow place, and then noisy ones, count only for want of others."""
         timed = self._timed[case_id]
         healthy = [each for each in timed if avoids(each.place, self.avoided)] or timed
-        return [each for each in healthy if (each.seen.spread or 0) <= self._known.limits.max_spread] or healthy
+        return [each for each in healthy if (each.seen.spread or 0) <= self._context.limits.max_spread] or healthy
 
     def _only_slow(self, case_id: str) -> bool:
         return not any(avoids(timed.place, self.avoided) for timed in self._timed[case_id])
 
     def _verdict(self, case_id: str) -> Verdict:
         case, times = self._evidence[case_id], [timed.time_us for timed in self._trusted(case_id)]
-        return case.yardstick.verdict(times, case.past) if case.past else Verdict("steady")
+        return case.change_test.verdict(times, case.history) if case.history else Verdict("steady")
 
     def _find_spikes(self) -> Iterator[tuple[str, tuple[float, float]]]:
         """Cases without a history, with the times of the neighbours that one of their own is far outside."""
         own = {case_id: [each.time_us for each in self._trusted(case_id)] for case_id in self._evidence}
-        times = self._known.times | {case_id: each[-1] for case_id, each in own.items()}
-        for case_id in (case_id for case_id, case in self._evidence.items() if not case.past):
-            for beside in self._known.curves.beside(case_id, times):
+        times = self._context.times | {case_id: each[-1] for case_id, each in own.items()}
+        for case_id in (case_id for case_id, case in self._evidence.items() if not case.history):
+            for beside in self._context.curves.beside(case_id, times):
                 if any(_is_spike(each, beside) for each in own[case_id]):
                     yield case_id, beside
 
-    def _wants(self, planned: Planned) -> bool:
+    def _wants(self, planned: PlannedCase) -> bool:
         case_id = planned.case.id
         attempts = self._attempts[case_id]
-        if planned.skip or wants_another(attempts, self._known.limits):
+        if planned.skip or wants_another(attempts, self._context.limits):
             return not planned.skip
         # A failure in a later try is not worth repeating: the case has shown all that it will.
         if not self._timed[case_id] or attempts[-1].status != "ok":
             return False
         if self._only_slow(case_id):
-            elsewhere = self._groups(planned.ranks) if planned.ranks else [(r,) for r in self._known.ranks.values()]
+            elsewhere = self._groups(planned.ranks) if planned.ranks else [(r,) for r in self._context.ranks.values()]
             return any(avoids(place, self.avoided) for place in elsewhere) and len(attempts) < _MOST_ATTEMPTS
         lone_spike = case_id in self._spikes and len(self._trusted(case_id)) == 1
         return (lone_spike or self._verdict(case_id).again) and len(attempts) < _MOST_ATTEMPTS
 
-    def _placed(self, planned: Planned) -> Planned:
+    def _placed(self, planned: PlannedCase) -> PlannedCase:
         """A case that is slower than it was moves to another group, to show whether its own is to blame."""
         if not planned.ranks:
             return planned
@@ -214,45 +218,45 @@ class Review:
         slowed = case and any(trial.place == groups[0] and case.above_history(trial.time_us) for trial in case.trials)
         return replace(planned, ranks=groups[-1] if slowed else groups[0])
 
-    def _narrowed(self, place: Place, witnesses: list[Witness]) -> tuple[Place, Planned | None]:
+    def _narrowed(self, place: Place, slow_cases: list[SlowCase]) -> tuple[Place, PlannedCase | None]:
         """The fewest ranks known to hold a place's fault, and the measurement that would narrow them further."""
-        witness = max(witnesses, key=_lag)
-        planned = self._cases[witness.case_id]
+        slow_case = max(slow_cases, key=_lag)
+        planned = self._cases[slow_case.case_id]
         others = [group for group in self._groups(planned.ranks) if group != place] if len(place) > 1 else []
         if not others:
             return place, None
-        tried = {self._known.place(attempt): statistics_of(attempt) for attempt in self._attempts[witness.case_id]}
+        tried = {self._context.place(attempt): statistics_of(attempt) for attempt in self._attempts[slow_case.case_id]}
 
         def is_slow(group: Place) -> bool | None:
             if group not in tried:
-                return None if self._attempts[witness.case_id][-1].status == "ok" else False
+                return None if self._attempts[slow_case.case_id][-1].status == "ok" else False
             seen = tried[group]
-            return bool(seen and seen.median_us**2 > witness.expected_us * witness.seen_us)
+            return bool(seen and seen.median_us**2 > slow_case.expected_us * slow_case.seen_us)
 
-        culprit, mixed = narrowed(place, others[0], self._known.grid, is_slow)
+        culprit, mixed = narrowed(place, others[0], self._context.grid, is_slow)
         return culprit, replace(planned, ranks=mixed) if mixed else None
 
 
-def history_finding(measurement: Measurement, past: Past | None) -> Finding | None:
+def history_finding(measurement: Measurement, history: CaseHistory | None) -> Finding | None:
     """What a review had to say of a value."""
     if not (measurement.statistics and measurement.reason and measurement.status in ("ok", "suspect")):
         return None
     place, reason, seen_us = str(measurement.case), measurement.reason, measurement.statistics.median_us
     if measurement.status == "suspect":
-        kept = "the old value stays published, and " if past else ""
-        message = f"{reason}; {kept}`opledger accept {measurement.case.id}` publishes {spelt_us(seen_us)}"
+        kept = "the old value stays published, and " if history else ""
+        message = f"{reason}; {kept}`opledger accept {measurement.case.id}` publishes {format_us(seen_us)}"
         return Finding(
-            "suspect", "warning", message, place, spelt_us(past.published_us) if past else "", spelt_us(seen_us)
+            "suspect", "warning", message, place, format_us(history.published_us) if history else "", format_us(seen_us)
         )
-    if past and reason.startswith(CHANGED):
-        message = f"{seen_us / past.level_us - 1:+.0%}, {reason}"
-        return Finding("change", "warning", message, place, spelt_us(past.level_us), spelt_us(seen_us))
-    return Finding("neighbours", "info", f"{reason}; published, because it repeated", place, seen=spelt_us(seen_us))
+    if history and reason.startswith(CHANGED):
+        message = f"{seen_us / history.level_us - 1:+.0%}, {reason}"
+        return Finding("change", "warning", message, place, format_us(history.level_us), format_us(seen_us))
+    return Finding("neighbours", "info", f"{reason}; published, because it repeated", place, seen=format_us(seen_us))
 
 
 def _is_spike(time_us: float, beside: tuple[float, float]) -> bool:
     return not min(beside) / _SPIKE <= time_us <= max(beside) * _SPIKE
 
 
-def _lag(witness: Witness) -> float:
-    return witness.seen_us / witness.expected_us
+def _lag(slow_case: SlowCase) -> float:
+    return slow_case.seen_us / slow_case.expected_us

@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 
 from opledger.collectors.ascend.npu_health import card_findings
-from opledger.collectors.launch.hosts import Session, Slot
-from opledger.collectors.launch.supervisor import Method
+from opledger.collectors.launch.hosts import HostConnections, Slot
+from opledger.collectors.launch.supervisor import WorkerSettings
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.stopping import StoppingRule
-from opledger.tasks.cluster.survey import Site
+from opledger.tasks.cluster.survey import ProbedCluster
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ class UnfitDevices(OpledgerError):
     """A card is busy or unhealthy, so nothing measured on the cluster could be trusted."""
 
 
-def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
-    measure, kind = site.target.cluster.measure, site.reach.stack.kind
+def worker_settings(site: ProbedCluster, plugins: Sequence[str] = ()) -> WorkerSettings:
+    measure, kind = site.target.cluster.measure, site.shape.stack.kind
     profiled = measure.profiles(kind)
     if profiled and kind != "npu":
         raise site.target.error(
@@ -31,7 +31,7 @@ def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
         raise UnfitDevices(
             f"{site.target.name}: msprof is not on PATH; source the toolkit's set_env.sh, or see `opledger doctor`"
         )
-    return Method(
+    return WorkerSettings(
         kind=kind,
         cache=measure.cache,
         rule=StoppingRule(precision=measure.precision, max_seconds=measure.max_sampling_time),
@@ -44,11 +44,15 @@ def method_for(site: Site, plugins: Sequence[str] = ()) -> Method:
     )
 
 
-def occupy(session: Session, site: Site, slots: Sequence[Slot], until: float = math.inf) -> list[Finding]:
+def occupy(
+    connections: HostConnections, site: ProbedCluster, slots: Sequence[Slot], until: float = math.inf
+) -> list[Finding]:
     """Locks the devices and makes sure that they are fit to measure on. Returns the warnings."""
     cluster = site.target.cluster
-    session.lock(slots, min(cluster.measure.device_wait, max(1, until - time.monotonic())), log.info)
-    findings = list(card_findings(session, slots, cluster.tolerate_health)) if site.reach.stack.kind == "npu" else []
+    connections.lock(slots, min(cluster.measure.device_wait, max(1, until - time.monotonic())), log.info)
+    findings = (
+        list(card_findings(connections, slots, cluster.tolerate_health)) if site.shape.stack.kind == "npu" else []
+    )
     if errors := [f"{finding.place}: {finding.message}" for finding in findings if finding.severity == "error"]:
         raise UnfitDevices("\n".join(errors))
     return findings

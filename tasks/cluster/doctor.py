@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from opledger.collectors.ascend.npu_health import card_findings
-from opledger.collectors.launch.hosts import HostError, Session, last_words
+from opledger.collectors.launch.hosts import HostConnections, HostError, last_words
 from opledger.core.finding import Finding
-from opledger.tasks.cluster.survey import Site, StackMismatch, survey
-from opledger.tasks.config import Target
+from opledger.tasks.cluster.survey import ProbedCluster, StackMismatch, survey
+from opledger.tasks.config import ClusterConfig
 
 _ASCEND_PARTS = ("cann", "torch_npu", "vllm-ascend")
 
 
-def examine(target: Target) -> tuple[dict[str, Any], list[Finding]]:
+def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding]]:
     """The facts to show, and the faults."""
     try:
         site = survey(target)
@@ -23,16 +23,16 @@ def examine(target: Target) -> tuple[dict[str, Any], list[Finding]]:
         return {"cluster": target.name}, [Finding("host", "error", f"{error}; {remedy}", target.name)]
     facts = {
         "cluster": target.name,
-        "stack": str(site.reach.stack),
+        "stack": str(site.shape.stack),
         "chip": site.facts["chip"],
         "devices": len(site.slots),
-        "grid": list(site.reach.grid),
+        "grid": list(site.shape.grid),
         "driver": site.facts["driver"] or "unknown",
         **site.facts["libraries"],
         **{part: site.facts["libraries"].get(part, "not installed") for part in _ASCEND_PARTS},
         "msprof": site.facts["msprof"] or "not on PATH",
     }
-    if site.reach.stack.kind != "npu":
+    if site.shape.stack.kind != "npu":
         message = (
             "no NPU is in use; for one, set `python` to an interpreter with torch_npu and source CANN's set_env.sh"
         )
@@ -43,7 +43,7 @@ def examine(target: Target) -> tuple[dict[str, Any], list[Finding]]:
     return facts, findings
 
 
-def _ascend_findings(site: Site) -> Iterator[Finding]:
+def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
     cluster, slots = site.target.cluster, [slot for slot in site.slots.values() if slot.host not in site.lost]
     hosts = list({slot.host: None for slot in slots})
     if "vllm-ascend" not in site.facts["libraries"]:
@@ -53,9 +53,9 @@ def _ascend_findings(site: Site) -> Iterator[Finding]:
             "not installed, so its own kernels are skipped; use vLLM's interpreter",
             site.target.name,
         )
-    with Session(hosts) as session:
+    with HostConnections(hosts) as connections:
         needed = cluster.measure.mode != "event" and cluster.measure.profiler == "msprof"
-        for ending in session.call(hosts, 60, ["msprof", "--help"]):
+        for ending in connections.call(hosts, 60, ["msprof", "--help"]):
             if ending["code"]:
                 cause = last_words(ending["code"], ending["log"])
                 message = (
@@ -63,10 +63,10 @@ def _ascend_findings(site: Site) -> Iterator[Finding]:
                 )
                 yield Finding("msprof", "error" if needed else "warning", message, ending["host"].name)
         try:
-            session.lock(slots, 2, lambda _: None)
+            connections.lock(slots, 2, lambda _: None)
         except HostError:
             yield Finding(
                 "lock", "warning", "another opledger run has the cards; ask again when it ends", site.target.name
             )
         else:
-            yield from card_findings(session, slots, cluster.tolerate_health)
+            yield from card_findings(connections, slots, cluster.tolerate_health)

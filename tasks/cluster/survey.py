@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opledger.collectors.launch.hosts import Event, Host, HostError, Session, Slot, last_words
+from opledger.collectors.launch.hosts import Event, Host, HostConnections, HostError, Slot, last_words
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.hardware import Peak, declared_peak, hardware_named, names_for_chip
 from opledger.core.measurement import Provenance
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.generate import simulator_grid
-from opledger.tasks.config import Target
+from opledger.tasks.config import ClusterConfig
 
 Facts = Mapping[str, Any]
 
@@ -23,7 +23,7 @@ _USABLE_MEMORY = 0.8
 
 
 @dataclass(frozen=True)
-class Reach:
+class ClusterShape:
     """What a plan needs to know. `ranks` are the positions on `grid` that the cluster has devices for."""
 
     stack: Stack
@@ -38,9 +38,9 @@ class Reach:
 
 
 @dataclass
-class Site:
-    target: Target
-    reach: Reach
+class ProbedCluster:
+    target: ClusterConfig
+    shape: ClusterShape
     slots: dict[int, Slot]
     facts: Facts
     lost: dict[Host, str] = field(default_factory=dict)
@@ -48,17 +48,17 @@ class Site:
     @property
     def provenance(self) -> Provenance:
         facts = self.facts
-        return Provenance(facts["chip"], facts["driver"], facts["libraries"], facts["environment"], self.reach.grid)
+        return Provenance(facts["chip"], facts["driver"], facts["libraries"], facts["environment"], self.shape.grid)
 
     @property
     def peak(self) -> Peak | None:
         configured = self.target.cluster.peak
-        return Peak(**configured.model_dump()) if configured else declared_peak(self.reach.stack.device)
+        return Peak(**configured.model_dump()) if configured else declared_peak(self.shape.stack.device)
 
     @property
     def findings(self) -> list[Finding]:
         findings = [Finding("host", "error", cause, self.target.name) for cause in self.lost.values()]
-        named, chip = self.reach.stack.device, self.facts["chip"]
+        named, chip = self.shape.stack.device, self.facts["chip"]
         if named not in (detected_stack(self.facts).device, *names_for_chip(chip)):
             message = f"times are filed under the configured name {named}, and the device calls itself {chip}"
             findings.append(Finding("stack", "warning", message, self.target.name))
@@ -66,13 +66,13 @@ class Site:
 
     def operator_slots(self) -> list[Slot]:
         slots = [slot for slot in self.slots.values() if slot.host not in self.lost] or list(self.slots.values())
-        if self.reach.stack.kind == "cpu" and not self.target.cluster.devices:
+        if self.shape.stack.kind == "cpu" and not self.target.cluster.devices:
             # Cores share a cache and memory, so unless told otherwise only one of each host works at a time.
             return list({slot.host: slot for slot in slots}.values())
         return slots
 
 
-def hosts_of(target: Target) -> list[Host]:
+def hosts_of(target: ClusterConfig) -> list[Host]:
     cluster = target.cluster
     prefix = tuple(cluster.prefix or ())
     python = cluster.python or ("python3" if cluster.hosts or prefix else sys.executable)
@@ -84,14 +84,14 @@ def hosts_of(target: Target) -> list[Host]:
     return remote or [Host(target.name, python, prefix=prefix, env=cluster.env)]
 
 
-def survey(target: Target) -> Site:
+def survey(target: ClusterConfig) -> ProbedCluster:
     """Hosts that do not answer are taken to be like the others, and are listed as lost."""
     hosts, cluster = hosts_of(target), target.cluster
     named = Stack.parse(cluster.stack) if cluster.stack else None
     job = {"task": "probe", "kind": named.kind if named and cluster.device == "auto" else cluster.device}
-    with Session(hosts) as session:
-        endings = session.call(hosts, cluster.measure.startup_timeout, job=job)
-        lost = {ending["host"]: _silence(session, ending) for ending in endings if "answer" not in ending}
+    with HostConnections(hosts) as connections:
+        endings = connections.call(hosts, cluster.measure.startup_timeout, job=job)
+        lost = {ending["host"]: _silence(connections, ending) for ending in endings if "answer" not in ending}
     answers = {ending["host"]: ending["answer"] for ending in endings if "answer" in ending}
     if not answers:
         raise HostError("; ".join(lost.values()))
@@ -119,28 +119,28 @@ def survey(target: Target) -> Site:
     physical = [int(facts["devices"][index]) for index in indices] if stack.kind == "npu" else indices
     grid, ranks = _place(target, stack, len(hosts), physical)
     memory = min(answer["memory_bytes"] for answer in answers.values())
-    reach = Reach(stack, grid, frozenset(ranks), memory, len(indices) if stack.kind == "cpu" else 1)
-    return Site(target, reach, dict(zip(ranks, slots, strict=True)), facts, lost)
+    shape = ClusterShape(stack, grid, frozenset(ranks), memory, len(indices) if stack.kind == "cpu" else 1)
+    return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), facts, lost)
 
 
-def _silence(session: Session, ending: Event) -> str:
+def _silence(connections: HostConnections, ending: Event) -> str:
     host, words = ending["host"], last_words(ending["code"], ending["log"])
-    return session.lost(host) or f"{host.name} cannot run the worker with {host.python}: {words}"
+    return connections.lost(host) or f"{host.name} cannot run the worker with {host.python}: {words}"
 
 
-def assumed_reach(target: Target) -> Reach:
+def assumed_shape(target: ClusterConfig) -> ClusterShape:
     """For planning without a device: what the configuration lists, or else the simulator's whole grid."""
     cluster = target.cluster
     stack, hosts = Stack.parse(cluster.stack or ""), len(cluster.hosts) or 1
     known = hardware_named(stack.device)
     if not (cluster.hosts or cluster.devices or cluster.grid):
-        return Reach(stack, simulator_grid(stack), frozenset(range(math.prod(simulator_grid(stack)))))
+        return ClusterShape(stack, simulator_grid(stack), frozenset(range(math.prod(simulator_grid(stack)))))
     per_host = math.prod(cluster.grid) // hosts if cluster.grid else known.devices_per_host if known else 2
     grid, ranks = _place(target, stack, hosts, cluster.devices or list(range(per_host)))
-    return Reach(stack, grid, frozenset(ranks))
+    return ClusterShape(stack, grid, frozenset(ranks))
 
 
-def _place(target: Target, stack: Stack, hosts: int, devices: list[int]) -> tuple[tuple[int, ...], list[int]]:
+def _place(target: ClusterConfig, stack: Stack, hosts: int, devices: list[int]) -> tuple[tuple[int, ...], list[int]]:
     """The grid, and the rank of each device, host by host."""
     target.check_grid(len(devices))
     known, configured = hardware_named(stack.device), target.cluster.grid

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from opledger.collectors.launch.attempt import Attempt
-from opledger.collectors.launch.hosts import Session
+from opledger.collectors.launch.hosts import HostConnections
 from opledger.collectors.launch.supervisor import Lane, Supervisor
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.collectors.worker.replay_case import replay_case
@@ -19,13 +19,13 @@ from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.groups import group_for
 from opledger.core.statistics import Statistics
-from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.exact import row_latencies
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
-from opledger.tasks.cluster.devices import method_for, occupy
-from opledger.tasks.cluster.survey import Reach, Site
-from opledger.tasks.planning.plan import Selectors
+from opledger.tasks.cluster.devices import occupy, worker_settings
+from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
+from opledger.tasks.planning.plan import Workload
 
 MAX_LAUNCHES = 100_000
 _NOISY_SPREAD = 0.1
@@ -96,24 +96,24 @@ class _Replay:
 
 
 def validate(
-    site: Site, selectors: Selectors, directory: Path, seconds: float
+    site: ProbedCluster, workload: Workload, directory: Path, seconds: float
 ) -> tuple[list[Validation], list[Finding]]:
     """Replays each trace for `seconds`. Also returns the warnings about the devices. Nothing is recorded."""
     if site.lost:
         raise OpledgerError("; ".join(site.lost.values()))
     if not (directory / FILE_NAME).exists():
         raise InputError(f"there is no database in {directory}; `opledger run --trace` makes one")
-    database = Database.open(directory)
-    if (device := database.mapping.get("device", site.reach.stack.device)) != site.reach.stack.device:
-        raise InputError(f"{directory} holds the times of {device}, and this is {site.reach.stack.device}")
-    replays = [_prepare(trace, database, selectors.catalogue, site.reach) for trace in selectors.traces]
-    method = replace(method_for(site, selectors.plugins), profiler=None)
-    method = replace(method, case_timeout_s=method.case_timeout_s + seconds)
+    database = DatabaseDirectory.open(directory)
+    if (device := database.mapping.get("device", site.shape.stack.device)) != site.shape.stack.device:
+        raise InputError(f"{directory} holds the times of {device}, and this is {site.shape.stack.device}")
+    replays = [_prepare(trace, database, workload.catalogue, site.shape) for trace in workload.traces]
+    settings = replace(worker_settings(site, workload.plugins), profiler=None)
+    settings = replace(settings, case_timeout_s=settings.case_timeout_s + seconds)
     attempts: list[Attempt] = []
     hosts = [slot.host for slot in site.slots.values()]
-    with Session(hosts, method.plugins) as session, TemporaryDirectory() as logs:
-        findings = occupy(session, site, list(site.slots.values()))
-        supervisor = Supervisor(session, method, Path(logs), attempts.append)
+    with HostConnections(hosts, settings.plugins) as connections, TemporaryDirectory() as logs:
+        findings = occupy(connections, site, list(site.slots.values()))
+        supervisor = Supervisor(connections, settings, Path(logs), attempts.append)
         for replay in replays:
             slots = [site.slots[rank] for rank in replay.ranks] or site.operator_slots()[:1]
             supervisor.run([Lane(slots, [replay_case(replay.launches, seconds)])])
@@ -122,18 +122,18 @@ def validate(
     return list(map(_compare, replays, attempts)), findings
 
 
-def _prepare(trace: Trace, database: Database, catalogue: Catalogue, reach: Reach) -> _Replay:
+def _prepare(trace: Trace, database: DatabaseDirectory, catalogue: Catalogue, shape: ClusterShape) -> _Replay:
     if not trace.order:
         raise InputError(f"{trace.name} lists queries, not their order and number; give the simulator's Chrome trace")
     needs: dict[int, list[Case]] = {}
     reasons: dict[int, str] = {}
     for position, call in enumerate(trace.calls):
         try:
-            needs[position] = cases_of(call, database.mapping, catalogue, reach.stack.kind, reach.grid)
+            needs[position] = cases_of(call, database.mapping, catalogue, shape.stack.kind, shape.grid)
         except Unanswerable as error:
             needs[position], reasons[position] = [], str(error)
     rows = row_latencies(database, {case for cases in needs.values() for case in cases})
-    groups = {case: _group(case, catalogue, reach) for case in rows}
+    groups = {case: _group(case, catalogue, shape) for case in rows}
     busiest: dict[tuple[int, ...], float] = defaultdict(float)
     for position, cases in needs.items():
         for case in cases:
@@ -158,16 +158,16 @@ def _prepare(trace: Trace, database: Database, catalogue: Catalogue, reach: Reac
         raise InputError(
             f"{trace.name}: nothing to compare: {left_out[0].reason if left_out else 'every call is free'}"
         )
-    _check_size(trace.name, launches, catalogue, reach, len(ranks) or 1)
+    _check_size(trace.name, launches, catalogue, shape, len(ranks) or 1)
     return _Replay(trace.name, launches, rows, ranks, left_out)
 
 
-def _group(case: Case, catalogue: Catalogue, reach: Reach) -> tuple[int, ...] | None:
+def _group(case: Case, catalogue: Catalogue, shape: ClusterShape) -> tuple[int, ...] | None:
     """The ranks on which a run measures the case: none for a single device, and None if the cluster lacks them."""
     if is_collective(case.kernel_type):
-        return group_for(case.attrs["num_devices"], case.attrs["topology_tier"], reach.grid, reach.ranks)
+        return group_for(case.attrs["num_devices"], case.attrs["topology_tier"], shape.grid, shape.ranks)
     size = catalogue[case.kernel_type].ranks(case)
-    groups = (group_for(size, tier, reach.grid, reach.ranks) for tier in reversed(range(len(reach.grid))))
+    groups = (group_for(size, tier, shape.grid, shape.ranks) for tier in reversed(range(len(shape.grid))))
     return next(filter(None, groups), None) if size > 1 else ()
 
 
@@ -179,7 +179,7 @@ def _left_out(trace: Trace, reasons: dict[int, str]) -> list[LeftOut]:
     return sorted((LeftOut(*key, share) for key, share in shares.items()), key=lambda each: -each.share)
 
 
-def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, reach: Reach, ranks: int) -> None:
+def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, shape: ClusterShape, ranks: int) -> None:
     if len(launches) > MAX_LAUNCHES:
         raise InputError(f"{name} launches {len(launches):,} kernels, and the limit is {MAX_LAUNCHES:,}; shorten it")
     counts = Counter(launches)
@@ -187,7 +187,7 @@ def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, reach
         spec.nbytes * (count if slot else 1) for case, count in counts.items() for slot, spec in enumerate(case.inputs)
     )
     working = max((catalogue[c.kernel_type].footprint(c) for c in counts if c.kernel_type in catalogue), default=0)
-    usable = reach.usable_bytes(ranks)
+    usable = shape.usable_bytes(ranks)
     if held + working > usable:
         raise OpledgerError(
             f"{name} needs about {(held + working) / 2**30:.1f} GiB on each device for its layers' weights, "

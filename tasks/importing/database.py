@@ -21,7 +21,7 @@ from opledger.core.measurement import Measurement, Provenance, Source, new_run_i
 from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
-from opledger.simulators.tensorcast.database.reader import DURATIONS, Database, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.verify import verify
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, simulator_grid
@@ -62,7 +62,7 @@ class Adoption:
 
 def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[int] | None = None) -> Adoption:
     """All of the database, or nothing if a table is unreadable. `grid` serves where its mapping names none."""
-    database, result = Database.open(directory), Adoption(str(stack), str(directory))
+    database, result = DatabaseDirectory.open(directory), Adoption(str(stack), str(directory))
     _check_origin(store, stack, database, result.findings)
     result.findings += destination_findings(stack, grid)
     sheets = read_sheets(database, result.findings)
@@ -94,7 +94,7 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
     return result
 
 
-def _check_origin(store: Store, stack: Stack, database: Database, findings: list[Finding]) -> None:
+def _check_origin(store: Store, stack: Stack, database: DatabaseDirectory, findings: list[Finding]) -> None:
     directory, mapping = database.directory, database.mapping
     if directory.resolve().is_relative_to(store.snapshots.resolve()):
         raise InputError(f"{directory} was published from this store, whose ledger has its rows already")

@@ -14,18 +14,18 @@ from opledger.core.groups import group_for, group_sizes
 from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.simulators.tensorcast.traces import demand_of, read_trace
 from opledger.storage.store import Store
-from opledger.tasks.cluster.survey import Reach
-from opledger.tasks.config import Target
+from opledger.tasks.cluster.survey import ClusterShape
+from opledger.tasks.config import ClusterConfig
 from opledger.tasks.planning.remeasure import database_cases
 from opledger.tasks.planning.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.planning.sweeps import Family
 
 # Why a case is measured, most pressing first. An incremental run leaves out the fresh ones.
-Need = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
+MeasureReason = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedCase:
     """A case with all that measuring and checking it need. `skip` says why it will not be run."""
 
     case: Case
@@ -35,13 +35,13 @@ class Planned:
     flops: int = 0
     bytes_moved: int = 0
     operator_version: int = 1
-    need: Need = "missing"
+    need: MeasureReason = "missing"
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"case": self.case.to_json()}
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Planned":
+    def from_json(cls, record: dict[str, Any]) -> "PlannedCase":
         return replace(cls(**record), case=Case.from_json(record["case"]), ranks=tuple(record["ranks"]))
 
 
@@ -57,17 +57,19 @@ class Plan:
     """`reserve` holds cases that are measured only if results call for them, as the candidates of `families` are."""
 
     plugins: list[str]
-    cases: list[Planned] = field(default_factory=list)
+    cases: list[PlannedCase] = field(default_factory=list)
     unsupported: list[Unsupported] = field(default_factory=list)
     free_share: float | None = None
-    reserve: list[Planned] = field(default_factory=list)
+    reserve: list[PlannedCase] = field(default_factory=list)
     families: list[Family] = field(default_factory=list)
 
 
-class Selectors:
+class Workload:
     """What a user asked for, read and validated. This needs neither a device nor a stack."""
 
-    def __init__(self, target: Target, suites: Sequence[str], traces: Sequence[str], operators: Sequence[str]) -> None:
+    def __init__(
+        self, target: ClusterConfig, suites: Sequence[str], traces: Sequence[str], operators: Sequence[str]
+    ) -> None:
         self.explicit = bool(suites or traces or operators)
         if not suites and not traces:
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
@@ -81,33 +83,33 @@ class Selectors:
         self.kernels = {names[kernel_named(name, names)] for name in operators}
 
 
-def make_plan(selectors: Selectors, reach: Reach, store: Store) -> Plan:
+def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     """What traces call for comes first, by its share of model time."""
-    planner, free_share = _Planner(selectors, reach), None
-    if selectors.traces:
-        mapping = current_mapping(store, reach.stack)
-        served = {op: {"kernel_type": kernel} for op, kernel in selectors.served.items()}
+    planner, free_share = _Planner(workload, shape), None
+    if workload.traces:
+        mapping = current_mapping(store, shape.stack)
+        served = {op: {"kernel_type": kernel} for op, kernel in workload.served.items()}
         mapping["operator_mappings"] = served | mapping["operator_mappings"]
-        demand = demand_of(selectors.traces, mapping, selectors.catalogue, reach.stack.kind, reach.grid)
+        demand = demand_of(workload.traces, mapping, workload.catalogue, shape.stack.kind, shape.grid)
         free_share = demand.free_share
         for need in demand.needs:
             planner.add(need.case, need.share)
         for each in demand.unsupported:
             planner.refuse(each.op, each.reason, each.share)
-    for case in selectors.operator_cases:
+    for case in workload.operator_cases:
         planner.add(case)
-    for suite in selectors.suites:
+    for suite in workload.suites:
         for case in planner.collective_cases(suite):
             planner.add(case)
         for database in suite.content.databases:
-            cases, refused = database_cases(suite.beside(database), selectors.catalogue, store, reach)
+            cases, refused = database_cases(suite.beside(database), workload.catalogue, store, shape)
             for case in cases:
                 planner.add(case)
             for kernel, reason in refused:
                 planner.refuse(kernel, reason)
     plan = replace(planner.finish(), free_share=free_share)
-    for suite in selectors.suites:
-        for family, candidates in (*suite.operator_families(selectors.catalogue), *planner.collective_families(suite)):
+    for suite in workload.suites:
+        for family, candidates in (*suite.operator_families(workload.catalogue), *planner.collective_families(suite)):
             plan.families.append(family)
             for case in candidates:
                 planner.add(case)
@@ -116,16 +118,16 @@ def make_plan(selectors: Selectors, reach: Reach, store: Store) -> Plan:
 
 
 class _Planner:
-    def __init__(self, selectors: Selectors, reach: Reach) -> None:
-        self._selectors, self._reach = selectors, reach
-        self._cases: dict[str, Planned] = {}
+    def __init__(self, workload: Workload, shape: ClusterShape) -> None:
+        self._workload, self._shape = workload, shape
+        self._cases: dict[str, PlannedCase] = {}
         self._unsupported: dict[tuple[str, str], float | None] = {}
-        self._group = cache(lambda size, tier: group_for(size, tier, reach.grid, reach.ranks))
+        self._group = cache(lambda size, tier: group_for(size, tier, shape.grid, shape.ranks))
 
     def _groups(self, sweep: CollectiveSweep) -> Iterator[tuple[int, int]]:
         """The size and tier of each."""
-        for size in sweep.ranks or group_sizes(len(self._reach.ranks)) or [2]:
-            reachable = [tier for tier in range(len(self._reach.grid)) if self._group(size, tier)]
+        for size in sweep.ranks or group_sizes(len(self._shape.ranks)) or [2]:
+            reachable = [tier for tier in range(len(self._shape.grid)) if self._group(size, tier)]
             yield from ((size, tier) for tier in sweep.tiers or reachable or [0] if sweep.ranks or tier in reachable)
 
     def collective_families(self, suite: Suite) -> Iterator[tuple[Family, list[Case]]]:
@@ -154,16 +156,16 @@ class _Planner:
                         raise suite.document.error(["collectives", index, "bytes"], str(error)) from None
 
     def add(self, case: Case, share: float | None = None) -> None:
-        if case.id in self._cases or case.kernel_type not in (self._selectors.kernels or [case.kernel_type]):
+        if case.id in self._cases or case.kernel_type not in (self._workload.kernels or [case.kernel_type]):
             return
         footprint = 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes) if is_collective(case.kernel_type) else 0
         if footprint:
-            planned, size, tiers = Planned(case), case.attrs["num_devices"], [case.attrs["topology_tier"]]
+            planned, size, tiers = PlannedCase(case), case.attrs["num_devices"], [case.attrs["topology_tier"]]
         else:
-            operator = self._selectors.catalogue[case.kernel_type]
-            if operator.ascend_only and self._reach.stack.kind != "npu":
+            operator = self._workload.catalogue[case.kernel_type]
+            if operator.ascend_only and self._shape.stack.kind != "npu":
                 return self.refuse(case.kernel_type, "exists only on Ascend", share)
-            planned = Planned(
+            planned = PlannedCase(
                 case,
                 flops=operator.flops(case),
                 bytes_moved=operator.bytes_moved(case),
@@ -172,17 +174,17 @@ class _Planner:
             footprint, size, tiers = (
                 operator.footprint(case),
                 operator.ranks(case),
-                list(reversed(range(len(self._reach.grid)))),
+                list(reversed(range(len(self._shape.grid)))),
             )
         ranks = next(filter(None, (self._group(size, tier) for tier in tiers)), None) if size > 1 else ()
         if ranks is None:
-            where = f" across tier {tiers[0]} of grid {list(self._reach.grid)}" if len(tiers) == 1 else ""
+            where = f" across tier {tiers[0]} of grid {list(self._shape.grid)}" if len(tiers) == 1 else ""
             return self.refuse(
                 case.kernel_type,
-                f"needs {size} ranks{where}, and the cluster has {len(self._reach.ranks)} devices",
+                f"needs {size} ranks{where}, and the cluster has {len(self._shape.ranks)} devices",
                 share,
             )
-        usable = self._reach.usable_bytes(size)
+        usable = self._shape.usable_bytes(size)
         skip = f"too large: needs about {footprint / 2**30:.1f} GiB of memory, and {usable / 2**30:.1f} are to spare"
         self._cases[case.id] = replace(planned, ranks=ranks, share=share, skip=skip if footprint > usable else "")
 
@@ -193,4 +195,4 @@ class _Planner:
     def finish(self) -> Plan:
         unsupported = [Unsupported(op, reason, share) for (op, reason), share in self._unsupported.items()]
         unsupported.sort(key=lambda each: -(each.share or 0))
-        return Plan(self._selectors.plugins, list(self._cases.values()), unsupported)
+        return Plan(self._workload.plugins, list(self._cases.values()), unsupported)

@@ -14,28 +14,28 @@ from opledger.core.case import Case
 from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
-from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage.store import Store
-from opledger.tasks.cluster.survey import Reach
+from opledger.tasks.cluster.survey import ClusterShape
 
 # Columns that say where a row came from or repeat its shapes. They do not change the work.
 _DESCRIPTIVE = re.compile(r"attn_state|case_id|metadata_completeness|phase|source_profile|.*_shape|.*_shapes_raw")
 
 
 def database_cases(
-    directory: Path, catalogue: Catalogue, store: Store, reach: Reach
+    directory: Path, catalogue: Catalogue, store: Store, shape: ClusterShape
 ) -> tuple[list[Case], list[tuple[str, str]]]:
     """The completed cases, and each kernel whose rows cannot be measured with the reason."""
     skipped: list[Finding] = []
-    sheets, mapping = read_sheets(Database.open(directory), skipped), current_mapping(store, reach.stack)
+    sheets, mapping = read_sheets(DatabaseDirectory.open(directory), skipped), current_mapping(store, shape.stack)
     cases: list[Case] = []
     refused = [(Path(finding.place).stem, finding.message) for finding in skipped]
     for kernel, sheet in sheets.items():
         lookup, completed, faults = lookup_of(kernel, mapping), list[tuple[Row, Case]](), list[tuple[Row, str]]()
-        for row in rows_of(sheet, reach.grid):
+        for row in rows_of(sheet, shape.grid):
             try:
                 require(kernel in OPS or kernel in catalogue, _unknown(kernel))
                 require(not row.fault, row.fault)

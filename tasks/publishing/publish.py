@@ -5,7 +5,7 @@ import logging
 from opledger.core.finding import Finding
 from opledger.simulators.tensorcast.database import writer
 from opledger.storage import snapshots
-from opledger.storage.store import Overtaken, Store, StoreUnreachable
+from opledger.storage.store import Store, StoreUnreachable, WriteConflict
 from opledger.tasks.config import Keep
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,6 @@ def publish(store: Store, keep: Keep | None = None) -> writer.Publication:
         try:
             store.prune_captures(keep.captures)
             snapshots.prune(store, keep.snapshots)
-        except (StoreUnreachable, Overtaken) as error:
+        except (StoreUnreachable, WriteConflict) as error:
             log.info("pruning is left to the next publication: %s", error)
     return publication

@@ -20,8 +20,8 @@ from opledger.storage.store import Store
 from opledger.tasks.comparing.diff import Diff, compare
 from opledger.tasks.report.baseline import Baseline
 from opledger.tasks.report.curves import charts_of, curves_of
+from opledger.tasks.report.failures import failure_groups
 from opledger.tasks.report.history import PastRun, history_charts
-from opledger.tasks.report.setbacks import setbacks_of
 from opledger.tasks.report.throughput import best_rates, rates_of, roofline
 
 
@@ -78,7 +78,7 @@ class StackReport:
         rates = rates_of(self._latest)
         self.best, self.roofline = best_rates(rates, self._tables), roofline(rates, self.peak)
         self.history = history_charts(runs, self._latest)
-        self.setbacks = setbacks_of(runs, self._latest)
+        self.failures = failure_groups(runs, self._latest)
 
     @cached_property
     def coverage(self) -> list[KernelCoverage]:
@@ -124,7 +124,7 @@ class StackReport:
             if made_from != self._latest["run_id"][-1].as_py():
                 message = "its newest measurements are not in the current snapshot; `opledger publish` adds them"
                 yield Finding("unpublished", "warning", message)
-        earlier = (each for each in self.setbacks if each.run_id not in reported_runs)
+        earlier = (each for each in self.failures if each.run_id not in reported_runs)
         if standing := [each for each in earlier if each.failed or each.status == "suspect"]:
             count, example = sum(each.count for each in standing), f"{standing[0].kernel}: {standing[0].reason}"
             severity: Severity = (

@@ -10,24 +10,24 @@ from opledger.core.measurement import Provenance
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.rules.user import save_served
 from opledger.storage.store import Store
-from opledger.tasks.checking.history import Past, read_pasts
-from opledger.tasks.cluster.survey import Site
-from opledger.tasks.config import Target
-from opledger.tasks.planning.plan import Plan, Planned, Selectors, make_plan
-from opledger.tasks.running.incremental import Tonight
+from opledger.tasks.checking.history import CaseHistory, read_histories
+from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.config import ClusterConfig
+from opledger.tasks.planning.plan import Plan, PlannedCase, Workload, make_plan
+from opledger.tasks.running.incremental import IncrementalSelector
 from opledger.tasks.running.run import Run, conditions, interrupted_runs
 
 log = logging.getLogger(__name__)
 
 
-def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremental: bool = False) -> Run:
+def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, incremental: bool = False) -> Run:
     """With `resume`, the stack's interrupted run goes on. If there is none, only cases that are not measured are run,
     or with `incremental` the stale ones and a canary as well."""
-    stack = site.reach.stack
-    plan = make_plan(selectors, site.reach, store)
+    stack = site.shape.stack
+    plan = make_plan(workload, site.shape, store)
     interrupted = list(interrupted_runs(store, stack))
     resumed = (
-        interrupted.pop() if resume and interrupted and _continues(interrupted[-1], site, selectors, plan) else None
+        interrupted.pop() if resume and interrupted and _continues(interrupted[-1], site, workload, plan) else None
     )
     for run in interrupted:
         log.info("recording what the interrupted run %s had measured", run.id)
@@ -37,11 +37,11 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremen
     if resumed:
         log.info("resuming run %s", resumed.id)
         return resumed
-    save_served(store.rules(stack), selectors.served)
-    pasts = read_pasts(store, stack)
-    chosen = _chosen(plan, site, pasts, resume, incremental)
-    resting = sum(planned.need == "fresh" for planned in chosen.reserve)
-    run = Run.create(store, site, chosen, pasts, already_measured=resting, asked_for=_digest(plan))
+    save_served(store.rules(stack), workload.served)
+    histories = read_histories(store, stack)
+    chosen = _chosen(plan, site, histories, resume, incremental)
+    up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
+    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan))
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     if site.peak is None:
         message = "no peak is known for this device, so impossibly fast times go unnoticed; set the cluster's `peak`"
@@ -51,23 +51,25 @@ def begin(store: Store, site: Site, selectors: Selectors, resume: bool, incremen
 
 
 def with_needs(
-    plan: Plan, pasts: Mapping[str, Past], target: Target, stack: Stack, provenance: Provenance | None
-) -> list[Planned]:
+    plan: Plan, histories: Mapping[str, CaseHistory], target: ClusterConfig, stack: Stack, provenance: Provenance | None
+) -> list[PlannedCase]:
     measure = target.cluster.measure
-    tonight = Tonight(target.history, provenance, measure.profiles(stack.kind), measure.cache)
+    selector = IncrementalSelector(target.history, provenance, measure.profiles(stack.kind), measure.cache)
     # A size that refining once chose is in the database, and so is kept up like a listed one.
-    return tonight.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in pasts)], pasts)
+    return selector.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in histories)], histories)
 
 
-def is_measured(planned: Planned) -> bool:
+def is_measured(planned: PlannedCase) -> bool:
     """Whether a case's last try gave a good value, in the way in which it would be measured now."""
     return planned.need in ("fresh", "canary", "stale")
 
 
-def _chosen(plan: Plan, site: Site, pasts: Mapping[str, Past], resume: bool, incremental: bool) -> Plan:
+def _chosen(
+    plan: Plan, site: ProbedCluster, histories: Mapping[str, CaseHistory], resume: bool, incremental: bool
+) -> Plan:
     """The plan, with the cases that need no measuring now moved to its reserve."""
-    chosen = replace(plan, cases=[], reserve=[each for each in plan.reserve if each.case.id not in pasts])
-    for planned in with_needs(plan, pasts, site.target, site.reach.stack, site.provenance):
+    chosen = replace(plan, cases=[], reserve=[each for each in plan.reserve if each.case.id not in histories])
+    for planned in with_needs(plan, histories, site.target, site.shape.stack, site.provenance):
         if planned.need == "fresh" if incremental else resume and is_measured(planned):
             chosen.reserve.append(replace(planned, need="fresh"))
         else:
@@ -80,7 +82,7 @@ def _digest(plan: Plan) -> str:
     return hashlib.sha256("".join(ids).encode()).hexdigest()[:20]
 
 
-def _continues(run: Run, site: Site, selectors: Selectors, plan: Plan) -> bool:
+def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) -> bool:
     same_conditions = all(run.manifest[key] == value for key, value in conditions(site).items())
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
-    return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not selectors.explicit)
+    return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not workload.explicit)

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from opledger.collectors.ascend.profiling import ProfiledJob, attributed, capture_findings, gather
 from opledger.collectors.launch.attempt import Attempt
-from opledger.collectors.launch.hosts import Session
+from opledger.collectors.launch.hosts import HostConnections
 from opledger.collectors.launch.supervisor import Lane, Supervisor
 from opledger.core.collective import is_collective
-from opledger.tasks.cluster.devices import method_for, occupy
-from opledger.tasks.cluster.survey import Site
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.cluster.devices import occupy, worker_settings
+from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.planning.plan import PlannedCase
 from opledger.tasks.running.run import Run
 
 # For each device. A start costs seconds, and a capture should stay under five minutes and within the markers' range.
@@ -21,26 +21,28 @@ _SHARD_CASES, _PROFILED_SHARD_CASES = 1000, 200
 _CONTROLS, _CASES_FOR_CONTROLS = 6, 24
 
 
-def shards(cases: Sequence[Planned], site: Site) -> list[list[Planned]]:
+def shards(cases: Sequence[PlannedCase], site: ProbedCluster) -> list[list[PlannedCase]]:
     """Cases that can share their workers, in the order given. Those that no trace calls for come after the rest."""
-    size = _PROFILED_SHARD_CASES if method_for(site).profiler else _SHARD_CASES
-    alike: dict[object, list[Planned]] = defaultdict(list)
+    size = _PROFILED_SHARD_CASES if worker_settings(site).profiler else _SHARD_CASES
+    alike: dict[object, list[PlannedCase]] = defaultdict(list)
     for planned in cases:
         alike[planned.ranks, is_collective(planned.case.kernel_type), bool(planned.share)].append(planned)
     sizes = {key: size * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
     return [same[at : at + sizes[key]] for key, same in alike.items() for at in range(0, len(same), sizes[key])]
 
 
-def lanes_for(run: Run, site: Site, cases: Sequence[Planned]) -> list[Lane]:
+def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> list[Lane]:
     """A case that is measured again goes to another device, and none goes to a slow one, where there is a choice."""
     if cases[0].ranks:
         return [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
     slots = site.operator_slots()
-    healthy = [slot for slot in slots if (run.known.ranks.get(str(slot)),) not in run.avoided]
+    healthy = [slot for slot in slots if (run.context.ranks.get(str(slot)),) not in run.avoided]
     lanes = {str(slot): Lane([slot], []) for slot in healthy or slots}
     # Without a history, only cases that every device measures can show that one of them is slow.
-    new = [each.case.id for each in cases if each.case.id not in run.known.pasts and each.case.id not in run.attempts]
-    checked = run.known.settings.check and len(new) >= _CASES_FOR_CONTROLS
+    new = [
+        each.case.id for each in cases if each.case.id not in run.context.histories and each.case.id not in run.attempts
+    ]
+    checked = run.context.settings.check and len(new) >= _CASES_FOR_CONTROLS
     controls = new[:: math.ceil(len(new) / _CONTROLS)] if checked else []
     for case in (planned.case for planned in cases):
         tried = [attempt.place for attempt in run.attempts.get(case.id, ())]
@@ -50,9 +52,9 @@ def lanes_for(run: Run, site: Site, cases: Sequence[Planned]) -> list[Lane]:
     return [lane for lane in lanes.values() if lane.pending]
 
 
-def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.inf) -> list[ProfiledJob]:
+def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float = math.inf) -> list[ProfiledJob]:
     """Adds an attempt at each case to the run, except where the time is in the capture of a job that is returned."""
-    method = method_for(site, run.manifest["plugins"])
+    settings = worker_settings(site, run.manifest["plugins"])
     lanes = lanes_for(run, site, cases)
     hosts = {slot.host for lane in lanes for slot in lane.slots}
     started, jobs = time.monotonic(), list[ProfiledJob]()
@@ -62,22 +64,25 @@ def measure(run: Run, site: Site, cases: Sequence[Planned], until: float = math.
         for planned in cases:
             run.add(Attempt(planned.case.id, "crashed", cause))
     elif started < until:
-        with Session(list(hosts), method.plugins) as session:
+        with HostConnections(list(hosts), settings.plugins) as connections:
             # Every device of the cluster on these hosts, so that a neighbour's work cannot disturb a timing either.
             run.directory.add_findings(
-                occupy(session, site, [slot for slot in site.slots.values() if slot.host in hosts], until)
+                occupy(connections, site, [slot for slot in site.slots.values() if slot.host in hosts], until)
             )
-            supervisor = Supervisor(session, method, run.directory.path / "logs" / label, run.add)
+            supervisor = Supervisor(connections, settings, run.directory.path / "logs" / label, run.add)
             supervisor.run(lanes, until)
-            session.unlock()
+            connections.unlock()
             for launch in supervisor.launches:
                 if any(attempt.timing == "kernel" for attempt in launch.attempts):
                     jobs.append(
                         gather(
-                            session, launch, method, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}"
+                            connections,
+                            launch,
+                            settings,
+                            run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}",
                         )
                     )
-            site.lost |= {host: session.lost(host) for host in hosts if session.lost(host)}
+            site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
     run.worker_seconds += time.monotonic() - started
     return jobs
 

@@ -14,7 +14,7 @@ from opledger.documents.durations import seconds
 from opledger.simulators.tensorcast.database.writer import Publication
 from opledger.storage.location import store_at
 from opledger.tasks.config import Configuration
-from opledger.tasks.planning.plan import Selectors
+from opledger.tasks.planning.plan import Workload
 from opledger.tasks.running.run import Run
 
 _KEEPING = ("suspect", "noisy", "deferred")
@@ -44,7 +44,7 @@ class Request:
             raise InputError(f"--budget: {error}") from None
         self.store = store_at(store)
         self.target = Configuration.load(Path(config) if config else None).select_one(cluster, stack)
-        self.selectors = Selectors(self.target, suites or (), traces or (), operators or ())
+        self.workload = Workload(self.target, suites or (), traces or (), operators or ())
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
             each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
         )
     # A value that was held back or deferred leaves the old one published.
-    kept = any(status in _KEEPING and case_id in run.known.times for case_id, status in run.recorded.items())
+    kept = any(status in _KEEPING and case_id in run.context.times for case_id, status in run.recorded.items())
     if not (counts["ok"] or counts["untimed"] or already or kept):
         why = "; the budget is too short" if counts["deferred"] else ""
         findings.append(Finding("accounting", "error", f"no case gave a time to publish{why}", str(run.stack)))

@@ -21,11 +21,11 @@ from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
 from opledger.tasks.checking.attempts import Limits, findings_of
 from opledger.tasks.checking.curves import Curves
-from opledger.tasks.checking.history import CANARY_MOVED, CHANGED, Past, read_pasts
-from opledger.tasks.checking.review import Background, Review, history_finding
-from opledger.tasks.cluster.survey import Site
-from opledger.tasks.config import History
-from opledger.tasks.planning.plan import Plan, Planned
+from opledger.tasks.checking.history import CANARY_MOVED, CHANGED, CaseHistory, read_histories
+from opledger.tasks.checking.review import Review, ReviewContext, history_finding
+from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.config import HistorySettings
+from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.planning.sweeps import Family
 
 log = logging.getLogger(__name__)
@@ -37,14 +37,14 @@ class Run:
     """Only one process at a time has a run open."""
 
     def __init__(
-        self, store: Store, directory: RunDirectory, lock: ExitStack, pasts: Mapping[str, Past] | None = None
+        self, store: Store, directory: RunDirectory, lock: ExitStack, histories: Mapping[str, CaseHistory] | None = None
     ) -> None:
         self.store, self.directory, self.close = store, directory, lock.close
         self.manifest: dict[str, Any] = directory.read("manifest")
         self.stack = Stack.parse(self.manifest["stack"])
         limits = self.manifest["limits"]
         self.limits = Limits(**limits | {"peak": limits["peak"] and Peak(**limits["peak"])})
-        self.planned = [Planned.from_json(record) for record in directory.read("plan")]
+        self.planned = [PlannedCase.from_json(record) for record in directory.read("plan")]
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         for record in directory.recover_journal():
             self.attempts[record["case_id"]].append(Attempt(**record))
@@ -52,24 +52,29 @@ class Run:
         self.worker_seconds = 0.0
         self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
         self.changed = {row["case_id"] for row in rows if row["reason"].startswith(CHANGED)}
-        pasts = read_pasts(store, self.stack) if pasts is None else pasts
-        self.known = Background(
-            settings=History(**self.manifest["history"]),
+        histories = read_histories(store, self.stack) if histories is None else histories
+        self.context = ReviewContext(
+            settings=HistorySettings(**self.manifest["history"]),
             limits=self.limits,
             grid=self.manifest["provenance"]["grid"],
             ranks=self.manifest["devices"],
-            pasts=pasts,
+            histories=histories,
             curves=Curves(lambda: (each.case for each in (*self.planned, *self._reserved[0]))),
-            times={case_id: past.published_us for case_id, past in pasts.items()},
+            times={case_id: history.published_us for case_id, history in histories.items()},
             slow_cards=list(map(tuple, self.manifest["slow_cards"])),
             slow_groups=list(map(tuple, self.manifest["slow_groups"])),
         )
         # The slow places, with those that the present shard has shown so far.
-        self.avoided = list(self.known.slow_cards)
+        self.avoided = list(self.context.slow_cards)
 
     @classmethod
     def create(
-        cls, store: Store, site: Site, plan: Plan, pasts: Mapping[str, Past] | None = None, **notes: Any
+        cls,
+        store: Store,
+        site: ProbedCluster,
+        plan: Plan,
+        histories: Mapping[str, CaseHistory] | None = None,
+        **notes: Any,
     ) -> "Run":
         directory, lock = RunDirectory(store.runs / new_run_id()), ExitStack()
         lock.enter_context(directory.owned())
@@ -91,7 +96,7 @@ class Run:
             "unsupported": [asdict(each) for each in plan.unsupported],
         }
         directory.write("manifest", manifest | conditions(site) | notes)
-        return cls(store, directory, lock, pasts)
+        return cls(store, directory, lock, histories)
 
     @property
     def id(self) -> str:
@@ -112,12 +117,12 @@ class Run:
         return self.directory.path / "reserve.json"
 
     @cached_property
-    def _reserved(self) -> tuple[list[Planned], list[Family]]:
+    def _reserved(self) -> tuple[list[PlannedCase], list[Family]]:
         kept = self.directory.read("reserve") if self._reserve_file.exists() else {"cases": [], "families": []}
-        return list(map(Planned.from_json, kept["cases"])), [Family(**each) for each in kept["families"]]
+        return list(map(PlannedCase.from_json, kept["cases"])), [Family(**each) for each in kept["families"]]
 
     @property
-    def reserve(self) -> dict[str, Planned]:
+    def reserve(self) -> dict[str, PlannedCase]:
         """The cases that may yet be added to the plan, by id."""
         planned = {each.case.id for each in self.planned}
         return {each.case.id: each for each in self._reserved[0] if each.case.id not in planned}
@@ -126,7 +131,7 @@ class Run:
     def families(self) -> list[Family]:
         return self._reserved[1]
 
-    def extend(self, cases: Sequence[Planned]) -> None:
+    def extend(self, cases: Sequence[PlannedCase]) -> None:
         """Moves cases from the reserve to the plan."""
         self.planned += cases
         self.directory.write("plan", [planned.to_json() for planned in self.planned])
@@ -139,32 +144,32 @@ class Run:
         self.manifest |= changes
         self.directory.update_manifest(**changes)
 
-    def unrecorded(self, cases: Sequence[Planned]) -> list[Planned]:
+    def unrecorded(self, cases: Sequence[PlannedCase]) -> list[PlannedCase]:
         return [planned for planned in cases if planned.case.id not in self.recorded]
 
-    def rounds(self, cases: Sequence[Planned], until: float = math.inf) -> Iterator[list[Planned]]:
+    def rounds(self, cases: Sequence[PlannedCase], until: float = math.inf) -> Iterator[list[PlannedCase]]:
         """What to measure of `cases`: all of them, and then those whose attempts so far leave a doubt."""
         attempts = -1
         # A round that added no attempt would only be repeated.
         while time.monotonic() < until and attempts < (attempts := sum(map(len, self.attempts.values()))):
-            review = Review(self.unrecorded(cases), self.attempts, self.known)
+            review = Review(self.unrecorded(cases), self.attempts, self.context)
             self.avoided = review.avoided
             if wanted := review.wanted():
                 yield wanted
 
-    def check(self, cases: Sequence[Planned], until: float = math.inf) -> list[Measurement]:
+    def check(self, cases: Sequence[PlannedCase], until: float = math.inf) -> list[Measurement]:
         """Once it is past `until`, cases that have had no turn are deferred."""
-        alike: dict[tuple[int, ...], list[Planned]] = defaultdict(list)
+        alike: dict[tuple[int, ...], list[PlannedCase]] = defaultdict(list)
         for planned in self.unrecorded(cases):
             alike[planned.ranks].append(planned)
         measurements: list[Measurement] = []
         for ranks, same in alike.items():
-            review = Review(same, self.attempts, self.known)
+            review = Review(same, self.attempts, self.context)
             measurements += map(review.measurement, same)
             if slow := review.slow():
                 self.directory.add_findings(slow.values())
-                (self.known.slow_groups if ranks else self.known.slow_cards).extend(slow)
-                self._note(slow_cards=self.known.slow_cards, slow_groups=self.known.slow_groups)
+                (self.context.slow_groups if ranks else self.context.slow_cards).extend(slow)
+                self._note(slow_cards=self.context.slow_cards, slow_groups=self.context.slow_groups)
         late, widened = time.monotonic() >= until, {planned.case.id for planned in cases if planned.need == "widened"}
         return [
             replace(each, status="deferred", reason=_OUT_OF_TIME + CANARY_MOVED * (each.case.id in widened))
@@ -176,14 +181,16 @@ class Run:
     def record(self, measurements: Sequence[Measurement]) -> None:
         """Findings go first: if the ledger's write is cut short, both are made again."""
         findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
-        findings += filter(None, (history_finding(each, self.known.pasts.get(each.case.id)) for each in measurements))
+        findings += filter(
+            None, (history_finding(each, self.context.histories.get(each.case.id)) for each in measurements)
+        )
         self.directory.add_findings(findings)
         provenance = Provenance(**self.manifest["provenance"])
         ledger.append(self.store, self.stack, self.id, ledger.to_table(self.stack, self.id, measurements, provenance))
         self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
         self.changed |= {each.case.id for each in measurements if each.reason.startswith(CHANGED)}
         good = [each for each in measurements if each.status == "ok"]
-        self.known.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
+        self.context.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
         self.store.share()
 
     def counts(self) -> dict[str, int]:
@@ -214,13 +221,13 @@ class Run:
         self.record(self.check(tried))
 
 
-def conditions(site: Site) -> dict[str, Any]:
+def conditions(site: ProbedCluster) -> dict[str, Any]:
     """The part of a manifest that must not change while a run lasts."""
     measure = site.target.cluster.measure
     limits = Limits(measure.max_spread, measure.max_uncertainty, site.peak, site.facts["cache_bytes"])
     return {
-        "stack": str(site.reach.stack),
-        "provenance": asdict(site.provenance) | {"grid": list(site.reach.grid)},
+        "stack": str(site.shape.stack),
+        "provenance": asdict(site.provenance) | {"grid": list(site.shape.grid)},
         "limits": asdict(limits),
         "measure": measure.model_dump(include={"mode", "profiler", "cache"}),
     }

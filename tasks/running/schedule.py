@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opledger.core.measurement import FAILURES
-from opledger.tasks.cluster.devices import method_for
-from opledger.tasks.cluster.survey import Site
-from opledger.tasks.planning.plan import Planned
-from opledger.tasks.running.budget import by_value, ending_seconds, export_seconds, wave
+from opledger.tasks.cluster.devices import worker_settings
+from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.planning.plan import PlannedCase
+from opledger.tasks.running.budget import by_value, ending_seconds, export_seconds, next_batch
 from opledger.tasks.running.incremental import widened
 from opledger.tasks.running.measure import shards
 from opledger.tasks.running.run import Run
@@ -21,15 +21,15 @@ log = logging.getLogger(__name__)
 _MOST_ADDITIONS = 20
 
 
-def last_moment(run: Run, site: Site, started: float, until: float) -> float:
+def last_moment(run: Run, site: ProbedCluster, started: float, until: float) -> float:
     """When measuring has to stop, for the run to have published and ended by `until`."""
     if until == math.inf:
         return until
-    export = export_seconds(until - started) if method_for(site).profiler else 0
+    export = export_seconds(until - started) if worker_settings(site).profiler else 0
     return until - export - ending_seconds(run.store, len(run.planned), time.monotonic() - started)
 
 
-def scheduled(run: Run, site: Site, until: float = math.inf) -> Iterator[list[Planned]]:
+def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterator[list[PlannedCase]]:
     """Shards, each of which must be recorded before the next is asked for. After `until`, all the rest is one."""
     for additions in range(_MOST_ADDITIONS + 1):
         if additions and not _widen(run) and not _refine(run):
@@ -46,22 +46,22 @@ def scheduled(run: Run, site: Site, until: float = math.inf) -> Iterator[list[Pl
             return
 
 
-def _affordable(run: Run, site: Site, waiting: list[Planned], seconds_left: float) -> list[Planned]:
-    seconds = {case_id: past.device_seconds for case_id, past in run.known.pasts.items()}
+def _affordable(run: Run, site: ProbedCluster, waiting: list[PlannedCase], seconds_left: float) -> list[PlannedCase]:
+    seconds = {case_id: history.device_seconds for case_id, history in run.context.histories.items()}
     seconds |= {case_id: attempts[0].device_seconds for case_id, attempts in run.attempts.items() if attempts}
-    return wave(by_value(waiting), seconds, len(site.operator_slots()), seconds_left)
+    return next_batch(by_value(waiting), seconds, len(site.operator_slots()), seconds_left)
 
 
 def _widen(run: Run) -> bool:
     """Adds the cases that a moved canary puts in doubt."""
-    if resting := [planned for planned in run.reserve.values() if planned.need == "fresh"]:
+    if up_to_date := [planned for planned in run.reserve.values() if planned.need == "fresh"]:
         compared = [planned for planned in run.planned if planned.need in ("stale", "canary", "widened")]
         moved = {
             planned.case.id
             for planned in compared
             if planned.case.id in run.changed or run.recorded[planned.case.id] in FAILURES
         }
-        if wider := widened(compared, moved, resting):
+        if wider := widened(compared, moved, up_to_date):
             log.info("%d of %d cases moved, so the canary widens by %d", len(moved), len(compared), len(wider))
             run.extend([replace(planned, need="widened") for planned in wider])
             return True
@@ -71,7 +71,7 @@ def _widen(run: Run) -> bool:
 def _refine(run: Run) -> bool:
     reserve = run.reserve
     offered = {case_id for case_id, planned in reserve.items() if planned.need == "refined"}
-    wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.known.times, offered))
+    wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.context.times, offered))
     if wanted:
         log.info("refining sweeps with %d more cases", len(wanted))
         run.extend([reserve[case_id] for case_id in wanted])

@@ -9,7 +9,7 @@ from opledger.core.collective import Collective
 from opledger.core.measurement import Provenance
 from opledger.simulators.tensorcast.mapping.generate import simulator_grid
 from opledger.tasks.config import Cluster, History
-from opledger.tasks.planning.plan import Plan, Planned
+from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run
 
@@ -54,7 +54,7 @@ def start_run(store, *tokens):
         slots={},
         lost={},
     )
-    return Run.create(store, site, Plan([], [Planned(add(each)) for each in tokens]), already_measured=0)
+    return Run.create(store, site, Plan([], [PlannedCase(add(each)) for each in tokens]), already_measured=0)
 
 
 def attempt(tokens, microseconds):

@@ -14,7 +14,7 @@ from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.storage import ledger, snapshots
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.runs import RunDirectory
-from opledger.storage.store import Overtaken
+from opledger.storage.store import WriteConflict
 from opledger.tasks.config import Keep
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import interrupted_runs
@@ -90,7 +90,7 @@ def test_a_rollback_reaches_every_machine_and_never_undoes_a_publication_unseen(
     assert published(machine("a").database) == {1: 1.0}
     assert objects.under("database") == contents(b.database)
     before_next_head(monkeypatch, lambda: measure_and_publish(a, {1: 3.0}))
-    with pytest.raises(Overtaken, match="nothing was rolled back"):
+    with pytest.raises(WriteConflict, match="nothing was rolled back"):
         snapshots.roll_back(b, first)
     assert published(machine("b").database) == {1: 3.0}
 

@@ -10,7 +10,7 @@ from made_up import CPU, rows
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import Host, Slot
-from opledger.tasks.cluster.survey import Reach, Site
+from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.measure import lanes_for
@@ -52,8 +52,8 @@ class Cluster:
         ranks, host = range(math.prod(self.grid)), Host("node", "python")
         facts = {"chip": "test", "driver": self.driver, "libraries": {}, "environment": {}, "cache_bytes": 0}
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
-        site = Site(request.target, Reach(CPU, self.grid, frozenset(ranks)), slots, facts)
-        with closing(begin(request.store, site, request.selectors, resume, incremental)) as run:
+        site = ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
+        with closing(begin(request.store, site, request.workload, resume, incremental)) as run:
             for shard in scheduled(run, site, until):
                 for cases in run.rounds(shard, until):
                     for lane in lanes_for(run, site, cases):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opledger.collectors.captures.checks.profile import DatabaseRules, Logs, Timeline, Values
-from opledger.collectors.captures.database import Database, open_database, quoted
+from opledger.collectors.captures.database import CaptureDatabase, open_database, quoted
 from opledger.collectors.captures.layout import Capture
 from opledger.collectors.captures.sheets import Unreadable
 from opledger.collectors.captures.soundness import guarded
@@ -37,7 +37,7 @@ def check_database(capture: Capture, rules: DatabaseRules) -> Iterator[Finding]:
             yield from _check_values(database, values)
 
 
-def _check_values(database: Database, rule: Values) -> Iterator[Finding]:
+def _check_values(database: CaptureDatabase, rule: Values) -> Iterator[Finding]:
     if rule.equals is None:
         return
     subject, place = f"{rule.table}.{rule.column}", str(database.path)

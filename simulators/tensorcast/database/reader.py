@@ -46,12 +46,12 @@ class _MappingFile(Schema):
 
 
 @dataclass(frozen=True)
-class Database:
+class DatabaseDirectory:
     directory: Path
     mapping: dict[str, Any]
 
     @classmethod
-    def open(cls, directory: Path) -> "Database":
+    def open(cls, directory: Path) -> "DatabaseDirectory":
         document = Document.read(directory / FILE_NAME)
         document.validate(_MappingFile)
         return cls(directory, document.data)

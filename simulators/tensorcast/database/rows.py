@@ -11,7 +11,7 @@ from opledger.core.errors import InputError, InvalidCase
 from opledger.core.finding import Finding
 from opledger.core.stack import is_safe_name
 from opledger.core.tensors import TensorSpec, dtype_name, from_cells
-from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, Database, NotFetched, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, DatabaseDirectory, NotFetched, Sheet, numbers
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 
 
@@ -24,7 +24,7 @@ class Row:
     fault: str = ""
 
 
-def read_sheets(database: Database, findings: list[Finding]) -> dict[str, Sheet]:
+def read_sheets(database: DatabaseDirectory, findings: list[Finding]) -> dict[str, Sheet]:
     """Raises for a table that was meant to hold rows. Other files that are no tables are skipped with a warning."""
     named = {kernel for entry in queried_entries(database.mapping).values() for kernel in kernels_of(entry)}
     sheets = {}

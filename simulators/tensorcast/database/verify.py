@@ -11,7 +11,7 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import hardware_named
-from opledger.simulators.tensorcast.database.reader import DURATIONS, Database, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings, is_generated
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.matching.keys import (
@@ -47,7 +47,7 @@ def verify_tree(path: Path) -> list[Finding]:
 def verify(directory: Path) -> Iterator[Finding]:
     place = str(directory / FILE_NAME)
     try:
-        database = Database.open(directory)
+        database = DatabaseDirectory.open(directory)
     except InputError as error:
         yield Finding("mapping", "error", str(error), place)
         return

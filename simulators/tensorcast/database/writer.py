@@ -22,7 +22,7 @@ from opledger.simulators.tensorcast.database.origins import origins_set_aside
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import (
     FILE_NAME,
-    Evidence,
+    ObservedKernels,
     References,
     mapping_for,
     reference,
@@ -31,7 +31,7 @@ from opledger.simulators.tensorcast.mapping.generate import (
 )
 from opledger.storage import ledger, snapshots
 from opledger.storage.latest import latest
-from opledger.storage.store import Overtaken, Store
+from opledger.storage.store import Store, WriteConflict
 
 # Each lost race is one that another publisher won, so this many publishers can start at once.
 _RACES = 20
@@ -59,7 +59,7 @@ def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
 def publish(store: Store, references: References) -> Publication:
     """A publisher that another machine overtakes starts again, with that machine's measurements too."""
     for _ in range(_RACES - 1):
-        with suppress(Overtaken):
+        with suppress(WriteConflict):
             return _attempt(store, references)
     return _attempt(store, references)
 
@@ -95,10 +95,10 @@ def _attempt(store: Store, references: References) -> Publication:
         return Publication(snapshots.commit(store, draft), counts, findings)
 
 
-def evidence_of(stack: Stack, rows: pa.Table) -> Evidence:
+def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
     """From a stack's latest measurements, oldest first."""
     if not len(rows):
-        return Evidence()
+        return ObservedKernels()
     measured = pc.equal(rows["source"], "microbench")
     described = rows.select(["device_name", "driver", "libraries", "grid", "opledger_version"])
     ours = described.filter(measured)
@@ -118,7 +118,7 @@ def evidence_of(stack: Stack, rows: pa.Table) -> Evidence:
         **{name: sorted(filter(None, pc.unique(rows[name]).to_pylist())) for name in ("source", "timing", "cache")},
         "newest_run": rows["run_id"][-1].as_py(),
     }
-    return Evidence(
+    return ObservedKernels(
         grid=_grid(newest["grid"]),
         communication_library=f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library,
         collection_date=pc.strftime(rows["measured_at"][-1], "%Y-%m-%d").as_py(),

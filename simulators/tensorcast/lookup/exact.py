@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import is_collective
-from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, Database, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 
 
-def row_latencies(database: Database, cases: Iterable[Case]) -> dict[Case, float]:
+def row_latencies(database: DatabaseDirectory, cases: Iterable[Case]) -> dict[Case, float]:
     """Microseconds, for the cases that have a row."""
     by_kernel: dict[str, list[Case]] = defaultdict(list)
     for case in cases:

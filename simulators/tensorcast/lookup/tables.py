@@ -4,7 +4,7 @@ from pathlib import Path
 
 from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import suggest
-from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.rows import read_rows
 from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
@@ -26,7 +26,7 @@ class Tables:
     """Each table is read when it is first asked for."""
 
     def __init__(self, directory: Path) -> None:
-        database = Database.open(directory)
+        database = DatabaseDirectory.open(directory)
         self.directory, self.mapping, self.paths = directory, database.mapping, database.tables()
         self._read: dict[str, Table] = {}
 

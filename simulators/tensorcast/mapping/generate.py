@@ -22,7 +22,7 @@ References = Mapping[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ObservedKernels:
     """What the ledger says about a stack. `kernels` have good values, and `launched` counts what each really ran as."""
 
     grid: tuple[int, ...] = ()
@@ -47,9 +47,9 @@ def mapping_for(
     stack: Stack,
     user_rules: Path | None = None,
     references: References | None = None,
-    evidence: Evidence | None = None,
+    evidence: ObservedKernels | None = None,
 ) -> dict[str, Any]:
-    evidence = evidence or Evidence()
+    evidence = evidence or ObservedKernels()
     rules = builtin_rules(stack)
     _follow_evidence(rules, evidence.launched)
     if user_rules:

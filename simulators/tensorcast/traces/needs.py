@@ -17,7 +17,7 @@ from opledger.simulators.tensorcast.traces.rows import row_for
 
 
 @dataclass(frozen=True)
-class Need:
+class DemandedCase:
     """`calls` counts the case's launches in all traces. One with none is a padded size or a variant of another."""
 
     case: Case
@@ -37,7 +37,7 @@ class Unsupported:
 class Demand:
     """The shares of `needs` and `unsupported`, and `free_share`, add up to 1. Every trace weighs the same."""
 
-    needs: list[Need]
+    needs: list[DemandedCase]
     unsupported: list[Unsupported]
     free_share: float
 
@@ -95,13 +95,13 @@ def demand_of(
                 shares[case] += weight / whole / len(cases)
                 ops[case].add(call.op)
     asked = sorted(calls, key=lambda case: -shares[case])
-    needs = {case: Need(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
+    needs = {case: DemandedCase(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
     for case in asked:
         entries = (mapping["operator_mappings"][op] for op in needs[case].ops)
         others = [other for entry in entries for other in under_sequence_parallelism(case, entry)]
         if case.kernel_type in catalogue:
             others += padded_cases(case, catalogue[case.kernel_type])
         for other in others:
-            needs.setdefault(other, Need(other, 0, 0.0, needs[case].ops))
+            needs.setdefault(other, DemandedCase(other, 0, 0.0, needs[case].ops))
     unsupported = (Unsupported(op, reason, share) for (op, reason), share in refused.items())
     return Demand(list(needs.values()), sorted(unsupported, key=lambda item: -item.share), free)

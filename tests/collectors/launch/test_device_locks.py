@@ -4,7 +4,7 @@ import psutil
 import pytest
 from processes import living, wait_for
 
-from opledger.collectors.launch.hosts import Host, HostError, Session, Slot
+from opledger.collectors.launch.hosts import Host, HostConnections, HostError, Slot
 
 HOST = Host("here", sys.executable)
 
@@ -15,7 +15,7 @@ def devices(*numbers):
 
 def test_a_second_run_waits_for_a_device_and_says_so():
     said = []
-    with Session([HOST]) as first, Session([HOST]) as second:
+    with HostConnections([HOST]) as first, HostConnections([HOST]) as second:
         first.lock(devices(0, 1), 30, said.append)
         with pytest.raises(HostError, match="another run has held the devices"):
             second.lock(devices(1), 2, said.append)
@@ -24,20 +24,20 @@ def test_a_second_run_waits_for_a_device_and_says_so():
 
 def test_runs_on_different_devices_do_not_wait():
     said = []
-    with Session([HOST]) as first, Session([HOST]) as second:
+    with HostConnections([HOST]) as first, HostConnections([HOST]) as second:
         first.lock(devices(0), 30, said.append)
         second.lock(devices(1), 30, said.append)
     assert said == []
 
 
 def test_a_device_stays_locked_until_its_last_user_is_gone(tmp_path):
-    with Session([HOST]) as first, Session([HOST]) as third:
+    with HostConnections([HOST]) as first, HostConnections([HOST]) as third:
         first.lock(devices(0), 30, print)
         first.start(HOST, "user", ["sh", "-c", f"echo $$ >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; sleep 99"])
         wait_for((tmp_path / "pid").exists, "the process")
         user = psutil.Process(int((tmp_path / "pid").read_text()))
         first.unlock()
-        with Session([HOST]) as second, pytest.raises(HostError):
+        with HostConnections([HOST]) as second, pytest.raises(HostError):
             second.lock(devices(0), 1, print)
         first.kill(HOST, "user")
         third.lock(devices(0), 30, print)

@@ -9,7 +9,7 @@ from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
 from opledger.core.hardware import Peak
 from opledger.tasks.checking.attempts import Limits, findings_of, judge, wants_another
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.planning.plan import PlannedCase
 
 LIMITS = Limits(max_spread=0.25, max_uncertainty=0.5, peak=Peak(100, 1000, 10), cache_bytes=10**6)
 SWIGLU = case("SwiGlu", "bf16[4,64]")
@@ -21,7 +21,7 @@ def attempt(*ranks):
 
 
 def verdict(*attempts, planned=None):
-    measurement = judge(planned or Planned(SWIGLU), attempts, LIMITS)
+    measurement = judge(planned or PlannedCase(SWIGLU), attempts, LIMITS)
     return measurement.status, [(each.check, each.severity) for each in findings_of(measurement, LIMITS)]
 
 
@@ -42,12 +42,12 @@ def test_one_impossible_sample_on_any_rank_fails_the_case(sample):
 @pytest.mark.parametrize(
     ("planned", "status"),
     [
-        (Planned(SWIGLU, flops=10**9), "ok"),
-        (Planned(SWIGLU, flops=10**9 + 10**6), "implausible"),
-        (Planned(SWIGLU, bytes_moved=11 * 10**6), "ok"),
-        (Planned(SWIGLU, bytes_moved=12 * 10**6), "implausible"),
-        (Planned(Collective("all_reduce", "int8", 100_000, 2, 0).case), "ok"),
-        (Planned(Collective("all_reduce", "int8", 101_000, 2, 0).case), "implausible"),
+        (PlannedCase(SWIGLU, flops=10**9), "ok"),
+        (PlannedCase(SWIGLU, flops=10**9 + 10**6), "implausible"),
+        (PlannedCase(SWIGLU, bytes_moved=11 * 10**6), "ok"),
+        (PlannedCase(SWIGLU, bytes_moved=12 * 10**6), "implausible"),
+        (PlannedCase(Collective("all_reduce", "int8", 100_000, 2, 0).case), "ok"),
+        (PlannedCase(Collective("all_reduce", "int8", 101_000, 2, 0).case), "implausible"),
     ],
 )
 def test_nothing_is_faster_than_the_peak(planned, status):

@@ -6,7 +6,7 @@ from pretend import Cluster, found, size, sweep
 
 from opledger.storage import ledger
 from opledger.storage.location import store_at
-from opledger.tasks.checking.history import read_pasts
+from opledger.tasks.checking.history import read_histories
 
 
 def at(tokens, *times):
@@ -137,12 +137,12 @@ def test_history_is_read_from_the_index_and_newer_parts_alone(tmp_path, monkeypa
     store, add = store_at(tmp_path), case("Add", "bf16[1,64]; bf16[1,64]")
     for night in range(12):
         record(store, CPU, timed(add, 100 + night))
-    read_pasts(store, CPU)
+    read_histories(store, CPU)
     record(store, CPU, timed(add, 112))
     read, batches = [], ledger.batches
     monkeypatch.setattr(ledger, "batches", lambda paths, columns: read.extend(paths) or batches(paths, columns))
-    indexed = read_pasts(store, CPU)
+    indexed = read_histories(store, CPU)
     assert len(read) == 1 and (indexed[add.id].runs, indexed[add.id].published_us) == (8, 112)
     for path in (tmp_path / "index").rglob("*.parquet"):
         path.write_bytes(b"damaged")
-    assert read_pasts(store, CPU) == indexed
+    assert read_histories(store, CPU) == indexed

@@ -8,14 +8,14 @@ from made_up import case, record, timed
 from opledger.collectors.operators import Operator
 from opledger.core.collective import Collective
 from opledger.core.errors import InputError, OpledgerError
-from opledger.simulators.tensorcast.database.reader import Database
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.exact import row_latencies
 from opledger.storage.location import store_at
 from opledger.tasks.cluster.survey import survey
 from opledger.tasks.comparing import validate as validating
 from opledger.tasks.comparing.validate import Validation, validate
 from opledger.tasks.config import Configuration
-from opledger.tasks.planning.plan import Selectors
+from opledger.tasks.planning.plan import Workload
 from opledger.tasks.publishing.publish import publish
 
 X, WEIGHT = (f"tensor(..., device='meta', size=({size}), dtype=torch.bfloat16)" for size in ("4, 64", "64, 64"))
@@ -41,9 +41,9 @@ def site():
 def database(site, tmp_path):
     store = store_at(tmp_path / "opledger-store")
     reduction = Collective("all_reduce", "bf16", 512, 2, 0).case
-    record(store, site.reach.stack, timed(PRODUCT, HOUR_US), timed(SUM, 2), timed(reduction, 300))
+    record(store, site.shape.stack, timed(PRODUCT, HOUR_US), timed(SUM, 2), timed(reduction, 300))
     publish(store)
-    return store.database / str(site.reach.stack)
+    return store.database / str(site.shape.stack)
 
 
 def write_trace(directory, *names):
@@ -58,7 +58,7 @@ def write_trace(directory, *names):
 def replay(site, database, directory, *names):
     plugin = Path(__file__).with_name("recording_operators.py")
     (directory / "suite.yaml").write_text(f"plugins: {plugin}\ntraces: [{{trace: {write_trace(directory, *names)}}}]")
-    return validate(site, Selectors(site.target, [str(directory / "suite.yaml")], [], []), database, 0.01)[0][0]
+    return validate(site, Workload(site.target, [str(directory / "suite.yaml")], [], []), database, 0.01)[0][0]
 
 
 def test_the_command_compares_the_rows_with_a_replay_on_two_ranks(opledger, site, database, tmp_path):
@@ -79,7 +79,7 @@ def test_the_command_compares_the_rows_with_a_replay_on_two_ranks(opledger, site
 
 def test_kernels_run_in_the_traces_order_with_each_layers_own_weights(site, database, tmp_path, monkeypatch):
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
-    one_core = replace(site, reach=replace(site.reach, ranks=frozenset([0])))
+    one_core = replace(site, shape=replace(site.shape, ranks=frozenset([0])))
     report = replay(one_core, database, tmp_path, "mm", "add", "mm", "reduce", "mul", "odd", "mm", "view")
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
     assert [kernel for kernel, _, _ in calls[:4]] == ["MatMulV2", "Add", "MatMulV2", "MatMulV2"]
@@ -102,7 +102,7 @@ def test_a_kernel_that_fails_ends_in_a_message(site, database, tmp_path, monkeyp
 
 
 def test_what_cannot_be_compared_is_refused_before_any_worker_starts(site, database, tmp_path, monkeypatch):
-    monkeypatch.setattr(validating, "Session", None)
+    monkeypatch.setattr(validating, "HostConnections", None)
     monkeypatch.setattr(validating, "MAX_LAUNCHES", 2)
     with pytest.raises(InputError, match="there is no database"):
         replay(site, tmp_path, tmp_path, "mm")
@@ -111,10 +111,10 @@ def test_what_cannot_be_compared_is_refused_before_any_worker_starts(site, datab
     with pytest.raises(InputError, match="launches 3 kernels"):
         replay(site, database, tmp_path, "mm", "mm", "mm")
     with pytest.raises(OpledgerError, match="simulate fewer layers"):
-        replay(replace(site, reach=replace(site.reach, memory_bytes=1000)), database, tmp_path, "mm")
-    elsewhere = replace(site.reach, stack=replace(site.reach.stack, device="CPU_other"))
+        replay(replace(site, shape=replace(site.shape, memory_bytes=1000)), database, tmp_path, "mm")
+    elsewhere = replace(site.shape, stack=replace(site.shape.stack, device="CPU_other"))
     with pytest.raises(InputError, match="this is CPU_other"):
-        replay(replace(site, reach=elsewhere), database, tmp_path, "mm")
+        replay(replace(site, shape=elsewhere), database, tmp_path, "mm")
 
 
 def test_a_kernel_outside_torchs_stream_is_not_replayed(site, database, tmp_path, monkeypatch):
@@ -132,7 +132,7 @@ def test_wrong_usage_is_refused(opledger, arguments, cause):
 def test_only_a_cases_own_row_counts(database):
     padded = case("MatMulV2", "bf16[16,64]; bf16[64,64]")
     between = Collective("all_reduce", "bf16", 256, 2, 0).case
-    assert row_latencies(Database.open(database), [PRODUCT, padded, between]) == {PRODUCT: HOUR_US}
+    assert row_latencies(DatabaseDirectory.open(database), [PRODUCT, padded, between]) == {PRODUCT: HOUR_US}
 
 
 @pytest.mark.parametrize(

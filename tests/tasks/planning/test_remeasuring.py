@@ -5,7 +5,7 @@ from made_up import A3, record, rows, timed
 from their_database import AVERAGE, attention, collective, norm, product, row, write_database
 
 from opledger.storage.location import store_at
-from opledger.tasks.cluster.survey import assumed_reach
+from opledger.tasks.cluster.survey import assumed_shape
 from opledger.tasks.planning.plan import make_plan
 from opledger.tasks.running.request import Request
 
@@ -68,7 +68,7 @@ def test_measured_rows_replace_the_adopted_ones(opledger):
     opledger("import", directory, "--stack", A3)
     Path("suite.yaml").write_text(f"databases: {directory}")
     request = Request("opledger-store", stack=str(A3), suites=["suite.yaml"])
-    made = make_plan(request.selectors, assumed_reach(request.target), store)
+    made = make_plan(request.workload, assumed_shape(request.target), store)
     record(store, A3, *(timed(planned.case, 77) for planned in made.cases), grid=(48, 8, 2))
     assert opledger("publish").status == 0
     for kernel, adopted in tables.items():

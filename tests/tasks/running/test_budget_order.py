@@ -5,7 +5,7 @@ from made_up import case
 from pretend import Cluster, found, size, sweep
 
 from opledger.storage.location import store_at
-from opledger.tasks.planning.plan import Planned
+from opledger.tasks.planning.plan import PlannedCase
 from opledger.tasks.running.budget import by_value, ending_seconds
 
 
@@ -23,7 +23,7 @@ def second_each(monkeypatch):
 
 
 def add(tokens, **fields):
-    return Planned(case("Add", f"bf16[{tokens},64]; bf16[{tokens},64]"), **fields)
+    return PlannedCase(case("Add", f"bf16[{tokens},64]; bf16[{tokens},64]"), **fields)
 
 
 def test_need_comes_first_and_then_share_of_model_time():

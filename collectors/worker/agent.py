@@ -66,7 +66,7 @@ class _Chunks(io.RawIOBase):
         return len(data)
 
 
-class Keeper:
+class HostAgent:
     def __init__(self, bundle: Path) -> None:
         self._bundle, self._home = bundle, bundle.parent
         self._processes: dict[str, _Process] = {}
@@ -102,7 +102,7 @@ class Keeper:
             shutil.rmtree(self._home, ignore_errors=True)
 
     def _do_ping(self, patience_s: float) -> None:
-        """A broken network closes no pipe, so a remote keeper also gives up after this much silence."""
+        """A broken network closes no pipe, so a remote agent also gives up after this much silence."""
         self._patience_s = patience_s
 
     def _do_lock(self, names: list[str]) -> None:

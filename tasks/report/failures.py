@@ -13,14 +13,14 @@ from opledger.storage import ledger
 from opledger.tasks.report.history import RECENT_RUNS, PastRun
 
 _EXAMPLES = 10
-# A deferred case was not tried, so it neither is a setback nor ends one.
+# A deferred case was not tried, so it neither is a failure nor ends one.
 _NOT_TRIED = "deferred"
 _FINE = ("ok", "untimed")
 _NUMBERS = re.compile(r"\d[\d.]*")
 
 
 @dataclass
-class Setback:
+class FailureGroup:
     """Cases of one kernel with one status, whose reasons differ in their numbers at most.
 
     `kept` counts those that have an earlier good value.
@@ -39,14 +39,14 @@ class Setback:
         return self.status in FAILURES
 
 
-def setbacks_of(runs: Sequence[PastRun], latest: pa.Table) -> list[Setback]:
+def failure_groups(runs: Sequence[PastRun], latest: pa.Table) -> list[FailureGroup]:
     """From the recent runs. Failures come first."""
     settled = pa.array([], pa.string())
-    groups: dict[tuple[str, ...], Setback] = {}
+    groups: dict[tuple[str, ...], FailureGroup] = {}
     recent = [
         (run, run.rows.filter(pc.not_equal(run.rows["status"], _NOT_TRIED))) for run in runs[-RECENT_RUNS:] if run.rows
     ]
-    troubled = {run.id: rows["case_id"].filter(_is_setback(rows)) for run, rows in recent}
+    troubled = {run.id: rows["case_id"].filter(_gave_no_time(rows)) for run, rows in recent}
     ever = pa.chunked_array([chunk for ids in troubled.values() for chunk in ids.chunks], pa.string())
     for run, rows in reversed(recent):
         standing = troubled[run.id].filter(pc.invert(pc.is_in(troubled[run.id], settled)))
@@ -54,12 +54,12 @@ def setbacks_of(runs: Sequence[PastRun], latest: pa.Table) -> list[Setback]:
         if not len(standing):
             continue
         details = ledger.read(run.parts, ["case_id", "status", "reason", *CASE_COLUMNS])
-        details = details.filter(pc.and_(pc.is_in(details["case_id"], standing), _is_setback(details)))
+        details = details.filter(pc.and_(pc.is_in(details["case_id"], standing), _gave_no_time(details)))
         kept = pc.is_in(details["case_id"], latest["case_id"]).to_pylist()
         cells = (details[name].to_pylist() for name in ("status", "kernel_type", "reason"))
         for at, (status, kernel, reason) in enumerate(zip(*cells, strict=True)):
             key = (status, kernel, run.id, _NUMBERS.sub("", reason))
-            group = groups.setdefault(key, Setback(status, kernel, reason, run.id))
+            group = groups.setdefault(key, FailureGroup(status, kernel, reason, run.id))
             group.count += 1
             group.kept += kept[at]
             if group.count <= _EXAMPLES:
@@ -67,5 +67,5 @@ def setbacks_of(runs: Sequence[PastRun], latest: pa.Table) -> list[Setback]:
     return sorted(groups.values(), key=lambda group: (not group.failed, -group.count))
 
 
-def _is_setback(rows: pa.Table) -> pa.ChunkedArray:
+def _gave_no_time(rows: pa.Table) -> pa.ChunkedArray:
     return pc.invert(pc.is_in(rows["status"], pa.array([*_FINE, _NOT_TRIED])))

@@ -1,0 +1,1 @@
+"""The attention kernels, and those that prepare latent attention."""
