@@ -3,20 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-services test-vendor test-npu lint
+.PHONY: run test test-services test-vendor test-simulator test-npu lint
 
 run: $(VENV)/.runtime
 	$(BIN)/opledger run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not vendor and not npu" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not vendor and not simulator and not npu" $(ARGS)
 
-# docs/development.md says what these three need.
+# docs/development.md says what these four need.
 test-services: $(VENV)/.dev
 	$(BIN)/pytest -m services $(ARGS)
 
 test-vendor: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m vendor $(ARGS)
+
+test-simulator: $(VENV)/.dev
+	$(BIN)/pytest -m simulator $(ARGS)
 
 test-npu: $(VENV)/.dev
 	$(BIN)/pytest -m npu $(ARGS)

@@ -10,6 +10,7 @@ from prefect.utilities.annotations import quote
 from opledger.tasks.cluster import survey
 from opledger.tasks.publishing import publish
 from opledger.tasks.running import begin, measure
+from opledger.tasks.running.loop import Steps
 from opledger.tasks.running.run import Run
 
 _Arguments = ParamSpec("_Arguments")
@@ -30,8 +31,10 @@ def step(name: str, function: Callable[_Arguments, _Result]) -> Callable[_Argume
 
 survey_cluster = step("survey", survey.survey)
 plan = step("plan", begin.begin)
-measure_shard = step("measure", measure.measure)
-check_capture = step("check-capture", measure.check_capture)
-check_shard = step("check", Run.check)
-record = step("record", Run.record)
+shard_steps = Steps(
+    measure=step("measure", measure.measure),
+    check_capture=step("check-capture", measure.check_capture),
+    check=step("check", Run.check),
+    record=step("record", Run.record),
+)
 publish_store = step("publish", publish.publish)

@@ -13,9 +13,9 @@ from opledger.collectors.launch.hosts import Host, Slot
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
+from opledger.tasks.running.loop import Steps, carry_out
 from opledger.tasks.running.measure import lanes_for
 from opledger.tasks.running.request import Request, conclude
-from opledger.tasks.running.schedule import scheduled
 
 
 def sweep(kernel="Add", sizes=(1, 2, 3, 4), **more):
@@ -53,14 +53,16 @@ class Cluster:
         facts = {"chip": "test", "driver": self.driver, "libraries": {}, "environment": {}, "cache_bytes": 0}
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
         site = ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
+
+        def measure(run, site, cases, until):
+            for lane in lanes_for(run, site, cases):
+                for case in lane.pending:
+                    if time.monotonic() < until:
+                        run.add(self._attempt(case, lane.slots, time_of, len(run.attempts.get(case.id, ()))))
+            return []
+
         with closing(begin(request.store, site, request.workload, resume, incremental)) as run:
-            for shard in scheduled(run, site, until):
-                for cases in run.rounds(shard, until):
-                    for lane in lanes_for(run, site, cases):
-                        for case in lane.pending:
-                            if time.monotonic() < until:
-                                run.add(self._attempt(case, lane.slots, time_of, len(run.attempts.get(case.id, ()))))
-                run.record(run.check(shard, until))
+            carry_out(run, site, until, Steps(measure=measure))
             return conclude(run, publish(request.store) if published else None, [])
 
     def _attempt(self, case, slots, time_of, earlier):
