@@ -8,7 +8,7 @@ from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
 from opledger.core.measurement import Provenance
 from opledger.simulators.tensorcast.mapping.generate import simulator_grid
-from opledger.tasks.config import Cluster, History
+from opledger.tasks.config import Cluster, HistorySettings
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run
@@ -46,7 +46,7 @@ def contents(directory):
 
 def start_run(store, *tokens):
     site = SimpleNamespace(
-        target=SimpleNamespace(name="test", cluster=Cluster(), history=History()),
+        target=SimpleNamespace(name="test", cluster=Cluster(), history=HistorySettings()),
         reach=SimpleNamespace(stack=CPU, grid=(2,)),
         provenance=Provenance(grid=(2,)),
         facts={"cache_bytes": 0},
