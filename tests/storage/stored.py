@@ -47,7 +47,7 @@ def contents(directory):
 def start_run(store, *tokens):
     site = SimpleNamespace(
         target=SimpleNamespace(name="test", cluster=Cluster(), history=HistorySettings()),
-        reach=SimpleNamespace(stack=CPU, grid=(2,)),
+        shape=SimpleNamespace(stack=CPU, grid=(2,)),
         provenance=Provenance(grid=(2,)),
         facts={"cache_bytes": 0},
         peak=None,
