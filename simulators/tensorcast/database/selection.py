@@ -117,7 +117,8 @@ class Selection:
     ) -> tuple[Integers, pa.Array]:
         """Order within a file cannot beat an earlier file or a preferred duration column.
 
-        A row that loses to a smaller one that way is repeated in that row's file, under that row's column.
+        A row that loses to a smaller one that way is repeated in that row's file, under that row's column. The repeat
+        can shadow a still larger row, so this goes on until nothing changes.
         """
         lookup, mean = self._lookup, self.candidates["mean_us"].to_numpy()
         file = np.array([lookup.kernels.index(table) for table in tables])
@@ -125,12 +126,16 @@ class Selection:
         precedence = (2 * file + np.isnan(average[chosen]) * (not by_position)) * len(chosen) + np.arange(len(chosen))
         ids = self.candidates["case_id"].take(chosen).to_pylist()
         placed = {filing: position for position, filing in enumerate(zip(ids, tables, strict=True))}
+        blanks = np.isnan(average).sum()
         for row, shadow in list(shadowed(keys.take(chosen), precedence)):
             placed.setdefault((ids[row], tables[shadow]), row)
             if np.isnan(average[chosen[row]]) and not np.isnan(average[chosen[shadow]]):
                 average[chosen[row]] = mean[chosen[row]]
         ordered = sorted((position, table) for (_, table), position in placed.items())
-        return chosen[[position for position, _ in ordered]], pa.array([table for _, table in ordered])
+        mended, tables = chosen[[position for position, _ in ordered]], [table for _, table in ordered]
+        if len(mended) > len(chosen) or np.isnan(average).sum() < blanks:
+            return self._mend_shadows(keys, mended, tables, average)
+        return mended, pa.array(tables)
 
     def _report(self, rows: pa.Table, which: Flags, check: str, severity: Severity, predicate: str) -> None:
         if which.any():

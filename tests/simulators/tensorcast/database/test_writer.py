@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from made_up import A3, A3_CALIBRATED, CPU, case, record, rows, timed
 
@@ -61,6 +61,8 @@ WHENCE = st.tuples(st.sampled_from(["microbench", "profile"]), st.sampled_from([
 
 @settings(max_examples=20, phases=[Phase.generate])
 @given(st.dictionaries(st.tuples(SIZES, st.sampled_from([1, 16, 64])), WHENCE, min_size=8, max_size=25))
+# Repeating the row of 72 in the first file makes it shadow that of 128.
+@example({(65, 16): ("profile", "MatMulV2"), (72, 16): ("microbench", "MatMulV3"), (128, 16): ("profile", "MatMulV3")})
 def test_no_row_is_answered_by_a_smaller_one_that_pads_to_it(shapes):
     with tempfile.TemporaryDirectory() as directory:
         store, times = store_at(directory), dict(zip(shapes, itertools.count(10.0), strict=False))
