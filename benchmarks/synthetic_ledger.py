@@ -16,6 +16,7 @@ from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
 from opledger.core.tensors import parse_specs
 from opledger.storage import ledger
+from opledger.storage.schema import SCHEMA
 from opledger.storage.store import Store
 
 STACK = Stack.parse("ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5")
@@ -109,4 +110,4 @@ def record_night(store: Store, night: int, table: pa.Table, part_rows: int) -> N
 
 
 def _with(table: pa.Table, **columns: object) -> pa.Table:
-    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns, schema=ledger.SCHEMA)
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns, schema=SCHEMA)

@@ -6,6 +6,7 @@ import typer
 
 from opledger.cli.options import DEFAULT_STORE, AnyStackOption, JsonOption, OperatorsOption, StoreOption
 from opledger.cli.output import out, print_findings, print_json, print_table
+from opledger.core.finding import passed
 
 commands = typer.Typer()
 
@@ -33,10 +34,16 @@ def accept(
         accepting.accept(opened, held)
         publication = publish(opened)
     snapshot, cases = publication and publication.snapshot, [each.to_json() for each in held]
-    errors = [each for each in publication.findings if each.severity == "error"] if publication else []
+    # A time that was taken by another method than its table's is accepted, and still not published.
+    findings = (
+        [each for each in publication.findings if each.severity == "error" or each.check == "method"]
+        if publication
+        else []
+    )
+    ok = passed(findings)
     if as_json:
         listed = {"accepted": cases, "held": []} if publication else {"accepted": [], "held": cases}
-        print_json({"ok": not errors, **listed, "snapshot": snapshot, "findings": [each.to_json() for each in errors]})
+        print_json({"ok": ok, **listed, "snapshot": snapshot, "findings": [each.to_json() for each in findings]})
     elif not held:
         out.print("nothing is held back")
     else:
@@ -48,7 +55,7 @@ def accept(
                 if case["stack"] == name
             )
             print_table(["id", "case", "old us", "new us"], rows)
-        print_findings(errors)
+        print_findings(findings)
         done = f"accepted {len(held)}; snapshot: {snapshot or 'not published'}"
         out.print(done if publication else f"{len(held)} held back; name their ids, or pass --all, to publish them")
-    raise typer.Exit(1 if errors else 0)
+    raise typer.Exit(0 if ok else 1)

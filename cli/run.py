@@ -100,7 +100,8 @@ def plan(
     site = None if request.target.cluster.stack else survey(request.target)
     shape = site.shape if site else assumed_shape(request.target)
     made = make_plan(request.workload, shape, request.store)
-    histories = read_histories(request.store, shape.stack)
+    # A plan for a stack alone is no one cluster's, so every cluster's times count.
+    histories = read_histories(request.store, shape.stack, request.target.name if config or site else "")
     needed = with_needs(made, histories, request.target, shape.stack, site.provenance if site else None)
     made.cases = [planned for planned in needed if not incremental or planned.need != "fresh"]
     cases: list[dict[str, Any]] = [

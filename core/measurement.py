@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Literal
+from typing import Literal, get_args
 from uuid import uuid4
 
 from opledger.core.case import Case
-from opledger.core.statistics import Statistics
+from opledger.core.method import Method
+from opledger.core.statistics import Reported, Statistics
 
 # docs/storage.md says what each means.
 Status = Literal[
@@ -30,7 +31,16 @@ Status = Literal[
 FAILURES: tuple[Status, ...] = ("wrong", "implausible", "error", "crashed", "timeout", "out_of_memory", "missing")
 
 # microbench: measured here. profile: from a whole-model capture. database: a row adopted from an existing database.
-Source = Literal["microbench", "profile", "database"]
+# Where several sources have a time for one query, a database publishes that of the one listed first.
+Source = Literal["microbench", "database", "profile"]
+SOURCES: tuple[Source, ...] = get_args(Source)
+
+# What the checks against history have to say of a row, beyond its status:
+#   changed    a good time that is confirmed to differ from the case's history, and so begins a new level
+#   accepted   a held time that a user accepted, which begins a new level too
+#   spike      a good time far outside those of its neighbouring sizes, which repeated
+#   in_doubt   a case that was deferred although a canary near it had moved
+Remark = Literal["", "changed", "accepted", "spike", "in_doubt"]
 
 
 def new_run_id() -> str:
@@ -50,15 +60,20 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Measurement:
+    """One row of the ledger. `reason` explains the status or the remark to a person, and no decision reads it."""
+
     case: Case
     status: Status
     measured_at_ns: int
     source: Source = "microbench"
     reason: str = ""
-    statistics: Statistics | None = None
+    remark: Remark = ""
+    statistics: Statistics | Reported | None = None
     samples_us: tuple[float, ...] = ()
     timing: str = ""
     cache: str = ""
+    launch: str = Method.launch
+    implementation: str = Method.implementation
     attempts: int = 1
     device_seconds: float = 0.0
     place: str = ""
@@ -73,6 +88,10 @@ class Measurement:
     core_type: str = ""
     op_state: str = ""
     counters: Mapping[str, float] = field(default_factory=dict)
+    # From an adopted database: of its rows that answer one query, the simulator takes the one with the lowest number.
+    precedence: int = 0
+    # From a capture that is imported again: the run whose rows already hold these calls.
+    counted_in: str = ""
 
     def __post_init__(self) -> None:
         if self.status != "ok" and not self.reason:

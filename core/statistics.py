@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Statistics:
-    """`spread` is the interquartile range and `uncertainty` the half-width of the median's 95% interval.
+    """A summary of timing samples.
 
-    Both are fractions of the median, and None where the samples behind a figure are unknown.
+    `spread` is the interquartile range and `uncertainty` the half-width of the median's 95% interval. Both are
+    fractions of the median, and None where the samples behind a figure are unknown.
     """
 
     sample_count: int
@@ -39,6 +40,17 @@ class Statistics:
             spread=(_quantile(ordered, 0.75) - _quantile(ordered, 0.25)) / median,
             uncertainty=(_quantile(ordered, 0.5 + reach) - _quantile(ordered, 0.5 - reach)) / 2 / median,
         )
+
+
+@dataclass(frozen=True)
+class Reported:
+    """The figures of another writer's table, which does not say how many samples stand behind them."""
+
+    median_us: float
+    mean_us: float
+    std_us: float | None = None
+    sample_count: None = None
+    spread: None = None
 
 
 def usable(samples_us: Sequence[float]) -> bool:

@@ -1,4 +1,8 @@
-"""The newest good measurement of each case: the part of the ledger that a database is made from."""
+"""The newest good measurement of each identity: the part of the ledger that a database is made from.
+
+A row's identity is its case, source, method and cluster. The newest row is the one that was recorded last, except that
+profiler captures go by their own dates, since an old capture may be imported at any time.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,24 +12,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opledger.core.case import CASE_COLUMNS
+from opledger.core.method import CAPTURED, METHOD_COLUMNS
 from opledger.core.stack import Stack
 from opledger.storage import ledger
-from opledger.storage.columns import Integers
+from opledger.storage.columns import Integers, flags, with_columns
 from opledger.storage.index import read_index, write_index
 from opledger.storage.store import Store
 
+_IDENTITY = ["case_id", "source", "method", "cluster"]
 COLUMNS = (
-    *("run_id", "case_id", *CASE_COLUMNS, "source", "status", "measured_at", "operator_version", "bytes_moved"),
-    *("sample_count", "median_us", "mean_us", "std_us", "spread", "flops", "timing", "cache", "ranks"),
+    *(*_IDENTITY, "run_id", *CASE_COLUMNS, *METHOD_COLUMNS, "status", "sequence", "measured_at", "precedence"),
+    *("sample_count", "median_us", "mean_us", "std_us", "spread", "flops", "bytes_moved", "ranks"),
     *("launched_kernels", "core_type", "op_state", "counters"),
     *("device_name", "driver", "libraries", "grid", "opledger_version"),
 )
-_KEY = ["case_id", "source"]
+# How many rows may be read before those that have been replaced are dropped. It bounds the memory.
 _FOLD_ROWS = 200_000
+# A ledger with fewer rows is read quickly enough without an index.
+_INDEXED_ROWS = 10_000
+# So is one that has fewer than this many rows for each one that is the newest.
+_INDEXED_HISTORY = 1.5
+# Added to a sequence, this lifts it above every time in nanoseconds until the year 2255.
+_AFTER_ANY_DATE = 9 * 10**18
 
 
 def latest(store: Store, stack: Stack) -> pa.Table:
-    """One row for each case and source, oldest first.
+    """One good row for each identity, oldest first.
 
     Once the ledger is mostly history, the result is kept under STORE/index with the names of the parts that it
     covers, so that the next call reads only newer parts. That file is a cache: deleting it changes nothing.
@@ -39,43 +51,89 @@ def latest(store: Store, stack: Stack) -> pa.Table:
     for batch in ledger.batches(contenders, COLUMNS):
         pending.append(batch.filter(pc.equal(batch["status"], "ok")))
         if sum(map(len, pending)) > max(_FOLD_ROWS, 2 * len(table)):
-            table, pending = _newest([table, *pending]), []
-    table = _newest([table, *pending])
-    if covered != parts.keys() and seen > len(table) * 1.5 and seen > 10_000:
+            table, pending = newest([table, *pending]), []
+    table = newest([table, *pending])
+    if covered != parts.keys() and seen > len(table) * _INDEXED_HISTORY and seen > _INDEXED_ROWS:
         write_index(index, table, parts)
     return table
 
 
+def newest(tables: Iterable[pa.Table]) -> pa.Table:
+    """Of some good rows, the newest of each identity, oldest first."""
+    rows = pa.concat_tables(tables)
+    kept = _last_of_each(_identities(rows), _oldest_first(rows))
+    if len(kept) < len(rows) and _captured(rows).any():
+        # A capture's place depends on the other captures, so rows that are gone must have no say in it.
+        rows = rows.take(kept)
+        kept = _oldest_first(rows)
+    return rows.take(kept).combine_chunks()
+
+
+def one_for_each_case(rows: pa.Table) -> pa.Table:
+    """Of rows from `newest` that share a case and a source, the one that was recorded last. The order is kept."""
+    as_recorded = np.argsort(rows["sequence"].to_numpy(), kind="stable")
+    kept = _last_of_each(rows.select(["case_id", "source"]), as_recorded)
+    return rows if len(kept) == len(rows) else rows.take(np.sort(kept))
+
+
+def _identities(rows: pa.Table) -> pa.Table:
+    """In format 1, a microbenchmark replaced the earlier ones of its case whatever their method. That stands."""
+    format_1 = pc.and_(pc.equal(rows["sequence"], 0), pc.equal(rows["source"], "microbench"))
+    return with_columns(rows.select(_IDENTITY), method=pc.if_else(format_1, "", rows["method"]))
+
+
+def _oldest_first(rows: pa.Table) -> Integers:
+    """The rows' positions, in the order of recording. A capture never comes before one with an earlier date."""
+    place, captures = rows["sequence"].to_numpy().copy(), np.flatnonzero(_captured(rows))
+    by_date = captures[np.lexsort((place[captures], _nanoseconds(rows)[captures]))]
+    place[by_date] = np.maximum.accumulate(place[by_date])
+    keys = with_columns(rows.select(["measured_at", "sequence", "run_id", "precedence"]), place=place)
+    ascending = [(name, "ascending") for name in ("place", "measured_at", "sequence", "run_id")]
+    return np.asarray(pc.sort_indices(keys, [*ascending, ("precedence", "descending")]), np.int64)
+
+
+def _last_of_each(keys: pa.Table, order: Integers) -> Integers:
+    """Of the positions in `order`, those that are the last with their key."""
+    turns = np.empty(len(order), np.int64)
+    turns[order] = np.arange(len(order))
+    groups = keys.append_column("turn", pa.array(turns)).group_by(keys.column_names, use_threads=False)
+    return order[np.sort(np.asarray(groups.aggregate([("turn", "max")])["turn_max"], np.int64))]
+
+
 def _contenders(paths: Sequence[Path]) -> tuple[list[Path], int]:
-    """The parts that may hold a case's newest good row, and the rows of all. It reads four narrow columns."""
-    tables = [ledger.read([], [*_KEY, "measured_at"])]
+    """The parts that may hold an identity's newest good row, and the number of rows in all. It reads few columns."""
+    columns = [*_IDENTITY, "sequence", "measured_at", "status"]
+    tables = [_with_recency(ledger.read([], columns))]
     spans: list[tuple[Path, int, int]] = []
     count = pending = 0
     for path in paths:
-        for batch in ledger.batches([path], [*_KEY, "measured_at", "status"]):
+        for batch in ledger.batches([path], columns):
             count, pending = count + len(batch), pending + len(batch)
-            tables.append(batch.drop_columns("status").filter(pc.equal(batch["status"], "ok")))
-            if len(times := _nanoseconds(tables[-1])):
+            tables.append(_with_recency(batch.filter(pc.equal(batch["status"], "ok"))))
+            if len(times := tables[-1]["when"].to_numpy()):
                 spans.append((path, times.min(), times.max()))
             if pending > max(4 * _FOLD_ROWS, 2 * len(tables[0])):
                 tables, pending = [_newest_times(tables)], 0
-    newest = np.sort(_nanoseconds(_newest_times(tables)))
-    held = (path for path, first, last in spans if newest.searchsorted(first) < newest.searchsorted(last, "right"))
+    winning = np.sort(_newest_times(tables)["when"].to_numpy())
+    held = (path for path, first, last in spans if winning.searchsorted(first) < winning.searchsorted(last, "right"))
     return list(dict.fromkeys(held)), count
 
 
+def _with_recency(rows: pa.Table) -> pa.Table:
+    """Each row's identity, and `when`: one number that is highest for the newest row of that identity."""
+    sequence = rows["sequence"].to_numpy()
+    when = np.where(_captured(rows) | (sequence == 0), _nanoseconds(rows), _AFTER_ANY_DATE + sequence)
+    return with_columns(_identities(rows), when=when)
+
+
 def _newest_times(tables: Iterable[pa.Table]) -> pa.Table:
-    newest = pa.concat_tables(tables).group_by(_KEY, use_threads=False).aggregate([("measured_at", "max")])
-    return newest.select([*_KEY, "measured_at_max"]).rename_columns([*_KEY, "measured_at"])
+    times = pa.concat_tables(tables).group_by(_IDENTITY, use_threads=False).aggregate([("when", "max")])
+    return times.select([*_IDENTITY, "when_max"]).rename_columns([*_IDENTITY, "when"])
 
 
-def _nanoseconds(table: pa.Table) -> Integers:
-    return np.asarray(table["measured_at"].cast(pa.int64()))
+def _captured(rows: pa.Table) -> np.ndarray:
+    return flags(pc.equal(rows["method"], CAPTURED))
 
 
-def _newest(tables: Iterable[pa.Table]) -> pa.Table:
-    table = pa.concat_tables(tables)
-    order = pc.sort_indices(table, [("measured_at", "ascending"), ("run_id", "ascending")]).to_numpy()
-    keys = table.select(_KEY).take(order).append_column("position", pa.array(np.arange(len(table))))
-    last = keys.group_by(_KEY, use_threads=False).aggregate([("position", "max")])["position_max"]
-    return table.take(order[np.sort(last.to_numpy())]).combine_chunks()
+def _nanoseconds(rows: pa.Table) -> Integers:
+    return np.asarray(rows["measured_at"].cast(pa.int64()), np.int64)

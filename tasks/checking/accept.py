@@ -15,9 +15,11 @@ from opledger.core.measurement import new_run_id
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import suggest
 from opledger.storage import ledger
+from opledger.storage.columns import with_columns
 from opledger.storage.runs import RunDirectory
+from opledger.storage.schema import SCHEMA
 from opledger.storage.store import Store
-from opledger.tasks.checking.history import ACCEPTED, format_us, read_histories, suspect_runs
+from opledger.tasks.checking.history import HeldRow, format_us, held_rows, read_histories
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Held:
     published_us: float | None
 
     def to_json(self) -> dict[str, Any]:
-        row = self.row.drop_columns(["measured_at"]).to_pylist()[0]
+        row = self.row.drop_columns(["measured_at", "recorded_at"]).to_pylist()[0]
         return {
             "stack": str(self.stack),
             "case": str(Case.from_json(row)),
@@ -40,7 +42,7 @@ class Held:
 
 
 def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernels: Collection[str]) -> list[Held]:
-    """All of them, or those with one of the ids and of one of the kernels."""
+    """The times that are held back. `stack`, `case_ids` and `kernels` each narrow the list, if they are given."""
     stacks = {str(each): each for each in ledger.stacks(store)}
     if not stacks:
         raise InputError(f"{store.location} holds no measurements")
@@ -59,33 +61,33 @@ def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernel
 
 
 def _held(store: Store, stack: Stack) -> list[Held]:
-    suspects = suspect_runs(store, stack)
-    histories = read_histories(store, stack) if suspects else {}
+    suspects = set(held_rows(store, stack))
+    histories = {cluster: read_histories(store, stack, cluster) for cluster in {each.cluster for each in suspects}}
     held = []
-    for run_id in sorted(set(suspects.values())):
-        rows = ledger.read(ledger.parts(store, stack, run_id), ledger.SCHEMA.names)
+    for run_id in sorted({each.run_id for each in suspects}):
+        rows = ledger.read(ledger.parts(store, stack, run_id), SCHEMA.names)
         rows = rows.filter(pc.equal(rows["status"], "suspect"))
-        for index, case_id in enumerate(rows["case_id"].to_pylist()):
-            if suspects.get(case_id) == run_id:
-                held.append(
-                    Held(stack, rows.slice(index, 1), histories[case_id].published_us if case_id in histories else None)
-                )
+        for index, key in enumerate(rows.select(HeldRow._fields).to_pylist()):
+            if HeldRow(**key) in suspects:
+                history = histories[key["cluster"]].get(key["case_id"])
+                held.append(Held(stack, rows.slice(index, 1), history.published_us if history else None))
     return held
 
 
 def accept(store: Store, held: Sequence[Held]) -> None:
-    """Each stack's acceptances are a run of their own. The rows keep the time at which they were measured."""
+    """Records each stack's held rows again as good ones, in a run of their own. They keep their `measured_at`."""
     for stack in sorted({each.stack for each in held}):
         own, directory = [each for each in held if each.stack == stack], RunDirectory(store.runs / new_run_id())
         rows = pa.concat_tables(each.row for each in own)
-        changes = {
-            "run_id": [directory.id] * len(own),
-            "status": ["ok"] * len(own),
-            "reason": [f"{ACCEPTED} from run {run_id}" for run_id in rows["run_id"].to_pylist()],
-            "device_seconds": [0.0] * len(own),
-        }
-        for name, values in changes.items():
-            rows = rows.set_column(rows.column_names.index(name), name, pa.array(values))
+        rows = with_columns(
+            rows,
+            run_id=[directory.id] * len(own),
+            status=["ok"] * len(own),
+            remark=["accepted"] * len(own),
+            accepted_from=rows["run_id"],
+            reason=[f"accepted from run {run_id}" for run_id in rows["run_id"].to_pylist()],
+            device_seconds=[0.0] * len(own),
+        )
         directory.add_findings(map(_finding, own))
         ledger.append(store, stack, directory.id, rows)
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -1,18 +1,24 @@
-"""Weighing a shard's attempts against history, neighbours and each other: what to repeat, and what to believe."""
+"""Reviewing a shard's attempts: which cases to measure again, and which times to believe.
+
+A time is set against the case's history, against its neighbouring sizes if it has none, and against the times of other
+devices. docs/history.md describes the outcomes.
+"""
 
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.core.finding import Finding
-from opledger.core.measurement import Measurement
+from opledger.core.measurement import Measurement, Remark
+from opledger.core.method import Method
 from opledger.core.statistics import Statistics
 from opledger.tasks.checking.attempts import Limits, judge, statistics_of, wants_another
 from opledger.tasks.checking.curves import Curves
-from opledger.tasks.checking.history import CHANGED, CaseHistory, format_us
+from opledger.tasks.checking.history import CaseHistory, format_us
 from opledger.tasks.checking.places import (
     CaseTrials,
     Place,
@@ -28,27 +34,35 @@ from opledger.tasks.checking.verdict import ChangeTest, Verdict, scatter
 from opledger.tasks.config import HistorySettings
 from opledger.tasks.planning.plan import PlannedCase
 
+# How often a case is measured in one run, at most.
 _MOST_ATTEMPTS = 5
-# The least noise to assume from run to run while history cannot tell. A wall clock also times the host's other work.
-_DEVICE_NOISE, _WALL_CLOCK_NOISE = 0.03, 0.07
-# Steps and dips are common on real curves. A point this far outside both of its neighbours is not.
+# The least noise, as a standard deviation of log time from run to run, to assume while history cannot tell.
+_DEVICE_NOISE = 0.03
+# The same for a wall clock, which also times the host's other work.
+_WALL_CLOCK_NOISE = 0.07
+# A time is a spike if it is this many times above both of its neighbours on a curve, or as far below both. Smaller
+# steps and dips are common on real curves.
 _SPIKE = 1.5
 
 
 @dataclass
 class ReviewContext:
-    """What a run knows besides a shard's attempts. `ranks` places each device on `grid`, by name. `times` has each
-    case's newest good time, from this run or an earlier one. The slow places are those that earlier shards showed."""
+    """What a run knows besides the attempts of the shard under review."""
 
     settings: HistorySettings
     limits: Limits
     grid: Sequence[int]
+    # Each device's rank on the grid, by the device's name.
     ranks: Mapping[str, int]
     histories: Mapping[str, CaseHistory]
     curves: Curves
+    # Each case's newest good time, from this run or an earlier one.
     times: dict[str, float] = field(default_factory=dict)
+    # The devices, and the groups of them, that earlier shards showed to be slow.
     slow_cards: list[Place] = field(default_factory=list)
     slow_groups: list[Place] = field(default_factory=list)
+    # The `settings` of this run's method.
+    environment: str = Method.settings
 
     def place(self, attempt: Attempt) -> Place:
         return tuple(self.ranks[name] for name in attempt.place.split() if name in self.ranks)
@@ -59,12 +73,26 @@ class ReviewContext:
 
 @dataclass(frozen=True)
 class _Timed(Trial):
+    """An attempt that gave a time."""
+
     attempt: Attempt
     seen: Statistics
 
 
+class _Conclusion(NamedTuple):
+    """What to make of a case: the attempts that may give its time, whether that is held back, and why."""
+
+    among: list[_Timed]
+    held: bool = False
+    remark: Remark = ""
+    reason: str = ""
+
+
 class Review:
-    """Of cases that have the same ranks. `avoided` are the slow places, with those that these cases show."""
+    """Decides which of a shard's cases to measure again, and which times to believe.
+
+    All cases must run on the same ranks. `avoided` lists the devices and groups found slow so far.
+    """
 
     def __init__(
         self, cases: Sequence[PlannedCase], attempts: Mapping[str, list[Attempt]], context: ReviewContext
@@ -89,7 +117,10 @@ class Review:
         self._spikes = dict(self._find_spikes()) if checked else {}
 
     def wanted(self) -> list[PlannedCase]:
-        """What to measure next, all on one group: the cases' own, or another that stands in for it."""
+        """The cases to measure next, or none once all are settled.
+
+        They all have the same ranks: their own group's, or those of another that is tried in its place.
+        """
         wanted = [self._placed(planned) for planned in self._cases.values() if self._wants(planned)]
         for place, slow_cases in self._found.items():
             if probe := self._narrowed(place, slow_cases)[1]:
@@ -97,7 +128,7 @@ class Review:
         return [planned for planned in wanted if planned.ranks == wanted[0].ranks]
 
     def slow(self) -> dict[Place, Finding]:
-        """The places that this shard shows to be slow."""
+        """A finding for each device or group that this shard shows to be slow."""
         findings = {}
         for place, slow_cases in self._found.items():
             culprit = self._narrowed(place, slow_cases)[0]
@@ -115,56 +146,59 @@ class Review:
         return findings
 
     def measurement(self, planned: PlannedCase) -> Measurement:
+        """The row for the ledger, from the case's attempts so far."""
         case_id = planned.case.id
         attempts, limits, trusted = self._attempts[case_id], self._context.limits, self._trusted(case_id)
         if not trusted:
             return judge(planned, attempts, limits)
-        held, reason, among = self._conclusion(planned, trusted)
+        among, held, remark, reason = self._conclusion(planned, trusted)
         chosen = min(among, key=lambda timed: timed.seen.uncertainty or 0)
         ranks = (chosen.place or planned.ranks) if planned.ranks else ()
         measurement = judge(replace(planned, ranks=ranks), attempts, limits, chosen.attempt)
-        if measurement.status != "ok" or not reason:
+        if measurement.status != "ok" or not (held or remark):
             return measurement
-        return replace(measurement, status="suspect" if held else "ok", reason=reason)
+        return replace(measurement, status="suspect" if held else "ok", remark=remark, reason=reason)
 
-    def _conclusion(self, planned: PlannedCase, trusted: list[_Timed]) -> tuple[bool, str, list[_Timed]]:
-        """Whether to hold the value back, what to say of it, and the attempts that may give it."""
+    def _conclusion(self, planned: PlannedCase, trusted: list[_Timed]) -> _Conclusion:
         case, verdict = self._evidence[planned.case.id], self._verdict(planned.case.id)
         took = " and ".join(format_us(timed.time_us) for timed in trusted)
         # A slow card need not slow a collective down, so a group's time is doubted only if history doubts it too.
         if self._only_slow(case.case_id) and (not planned.ranks or case.above_history(trusted[-1].time_us)):
             slow = next(place for place in self.avoided if not avoids(trusted[-1].place, [place]))
-            return True, f"held back: took {took}, but only with the slow {self._context.named(slow)}", trusted
+            reason = f"held back: took {took}, but only with the slow {self._context.named(slow)}"
+            return _Conclusion(trusted, held=True, reason=reason)
         if case.history and verdict.finding == "suspect":
             level = case.history.level_us
             why = "which disagree" if trusted[1:] else "and could not be measured again"
             furthest = max(trusted, key=lambda timed: abs(math.log(timed.time_us / level)))
-            return True, f"held back: usually {format_us(level)}, it took {took}, {why}", [furthest]
+            reason = f"held back: usually {format_us(level)}, it took {took}, {why}"
+            return _Conclusion([furthest], held=True, reason=reason)
         middle = [sorted(trusted, key=lambda timed: timed.time_us)[len(trusted) // 2]] if trusted[2:] else trusted
         if case.history and verdict.finding == "changed":
-            return False, f"{CHANGED}: usually {format_us(case.history.level_us)}, it took {took}", middle
+            reason = f"changed: usually {format_us(case.history.level_us)}, it took {took}"
+            return _Conclusion(middle, remark="changed", reason=reason)
         if beside := self._spikes.get(case.case_id):
             outside = f"took {took}, between neighbours of {format_us(beside[0])} and {format_us(beside[1])}"
             if not trusted[1:]:
-                return True, f"held back: {outside}, and could not be measured again", trusted
+                return _Conclusion(trusted, held=True, reason=f"held back: {outside}, and could not be measured again")
             fitting = [timed for timed in trusted if not _is_spike(timed.time_us, beside)]
-            return False, "" if fitting else outside, fitting or middle
-        return False, "", middle
+            return _Conclusion(fitting) if fitting else _Conclusion(middle, remark="spike", reason=outside)
+        return _Conclusion(middle)
 
     def _timed_attempts(self, planned: PlannedCase) -> Iterator[_Timed]:
-        """Without the mixed groups that only served to find a fault."""
+        """The attempts that gave a time, leaving out those on mixed groups, which only served to locate a fault."""
         for attempt in self._attempts[planned.case.id]:
             place, seen = self._context.place(attempt), statistics_of(attempt)
             if seen and (not planned.ranks or not place or place in self._groups(planned.ranks)):
                 yield _Timed(place, tuple(map(statistics.median, attempt.rank_samples_us)), attempt, seen)
 
     def _weigh(self, case_id: str) -> CaseTrials:
+        """Gathers a case's times, the history that they can be compared with, and the test to compare them by."""
         timed, history = self._timed[case_id], self._context.histories.get(case_id)
         firmest = min(timed, key=lambda each: each.seen.uncertainty or 0)
-        method = self._cases[case_id].operator_version, firmest.attempt.timing, firmest.attempt.cache
-        if history and (
-            method != (history.operator_version, history.timing, history.cache) or not self._context.settings.check
-        ):
+        version = self._cases[case_id].operator_version
+        method = Method(firmest.attempt.timing, firmest.attempt.cache, version, self._context.environment)
+        if history and (method != history.method or not self._context.settings.check):
             history = None
         assumed = _WALL_CLOCK_NOISE if firmest.attempt.timing == "wall_clock" else _DEVICE_NOISE
         noise = history.noise if history and history.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
@@ -174,7 +208,7 @@ class Review:
         return CaseTrials(case_id, [each for each in timed if avoids(each.place, self._slow)], history, change_test)
 
     def _trusted(self, case_id: str) -> list[_Timed]:
-        """Attempts on a slow place, and then noisy ones, count only for want of others."""
+        """The attempts to judge a case by. Those on a slow place, and then noisy ones, count only if no others do."""
         timed = self._timed[case_id]
         healthy = [each for each in timed if avoids(each.place, self.avoided)] or timed
         return [each for each in healthy if (each.seen.spread or 0) <= self._context.limits.max_spread] or healthy
@@ -187,7 +221,7 @@ class Review:
         return case.change_test.verdict(times, case.history) if case.history else Verdict("steady")
 
     def _find_spikes(self) -> Iterator[tuple[str, tuple[float, float]]]:
-        """Cases without a history, with the times of the neighbours that one of their own is far outside."""
+        """Each case that has no history and gave a time far outside its neighbours', with those two times."""
         own = {case_id: [each.time_us for each in self._trusted(case_id)] for case_id in self._evidence}
         times = self._context.times | {case_id: each[-1] for case_id, each in own.items()}
         for case_id in (case_id for case_id, case in self._evidence.items() if not case.history):
@@ -210,7 +244,7 @@ class Review:
         return (lone_spike or self._verdict(case_id).again) and len(attempts) < _MOST_ATTEMPTS
 
     def _placed(self, planned: PlannedCase) -> PlannedCase:
-        """A case that is slower than it was moves to another group, to show whether its own is to blame."""
+        """The case with the ranks to try next. One that has slowed down moves, to show if its group is to blame."""
         if not planned.ranks:
             return planned
         groups, case = self._groups(planned.ranks), self._evidence.get(planned.case.id)
@@ -238,8 +272,8 @@ class Review:
 
 
 def history_finding(measurement: Measurement, history: CaseHistory | None) -> Finding | None:
-    """What a review had to say of a value."""
-    if not (measurement.statistics and measurement.reason and measurement.status in ("ok", "suspect")):
+    """The finding for a time that was held back, has changed or is a spike, and None for any other."""
+    if not (measurement.statistics and (measurement.remark or measurement.status == "suspect")):
         return None
     place, reason, seen_us = str(measurement.case), measurement.reason, measurement.statistics.median_us
     if measurement.status == "suspect":
@@ -248,7 +282,7 @@ def history_finding(measurement: Measurement, history: CaseHistory | None) -> Fi
         return Finding(
             "suspect", "warning", message, place, format_us(history.published_us) if history else "", format_us(seen_us)
         )
-    if history and reason.startswith(CHANGED):
+    if history and measurement.remark == "changed":
         message = f"{seen_us / history.level_us - 1:+.0%}, {reason}"
         return Finding("change", "warning", message, place, format_us(history.level_us), format_us(seen_us))
     return Finding("neighbours", "info", f"{reason}; published, because it repeated", place, seen=format_us(seen_us))

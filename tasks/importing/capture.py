@@ -96,14 +96,15 @@ def import_capture(
         for capture in captures:
             summary = _read(capture, world_size, result.findings)
             identity = Identity.of(summary)
-            seen = [receipt for receipt in (*earlier, *receipts) if receipt.identity.same_as(identity)]
+            known = [*earlier, *((run_id, receipt) for receipt in receipts)]
+            seen = [(run, receipt) for run, receipt in known if receipt.identity.same_as(identity)]
             measurements = _measurements(capture, summary, grid)
             for at, reason in doubted(measurements, stack).items():
                 measurements[at] = replace(measurements[at], status="unpublishable", reason=reason, ranks=())
             if seen:
                 # Given the grid or the database this time, collectives that had no tier or size may now have one.
-                lacking = not any(receipt.has_collectives for receipt in seen)
-                measurements = [_counted_before(each) for each in measurements if lacking and each.ranks]
+                lacking = not any(receipt.has_collectives for _, receipt in seen)
+                measurements = [replace(each, counted_in=seen[0][0]) for each in measurements if lacking and each.ranks]
             if not measurements:
                 result.already_imported.append(str(capture))
                 continue
@@ -166,12 +167,6 @@ def _measurements(capture: Capture, summary: Summary, grid: Sequence[int]) -> li
     return [to_measurement(group, grid, measured_at_ns, place) for group in summary.groups]
 
 
-def _counted_before(measurement: Measurement) -> Measurement:
-    """Its calls are in the earlier import's unpublishable row, so the ledger's total must not take them again."""
-    assert measurement.statistics
-    return replace(measurement, statistics=replace(measurement.statistics, sample_count=0))
-
-
 def _provenance(capture: Capture, stack: Stack, grid: tuple[int, ...], findings: list[Finding]) -> Provenance:
     path = capture.sidecar("profiler_info*.json")
     try:
@@ -191,15 +186,16 @@ def _count(result: ImportResult, capture: Capture, measurements: Sequence[Measur
     times_us = [result.total_us]
     for measurement in measurements:
         result.cases[measurement.status] += 1
-        if statistics := measurement.statistics:
-            result.kernels += statistics.sample_count
-            times_us.append(statistics.sample_count * statistics.mean_us)
-            if measurement.reason:
-                result.unpublishable[measurement.reason] += statistics.sample_count
+        if (statistics := measurement.statistics) and (count := statistics.sample_count) and not measurement.counted_in:
+            result.kernels += count
+            times_us.append(count * statistics.mean_us)
+            if measurement.status != "ok":
+                result.unpublishable[measurement.reason] += count
     result.total_us = math.fsum(times_us)
 
 
-def _receipts(store: Store, stack: Stack) -> Iterator[_Receipt]:
+def _receipts(store: Store, stack: Stack) -> Iterator[tuple[str, _Receipt]]:
+    """The captures that the stack has already, each with the run that imported it."""
     for manifest in earlier_imports(store, stack):
         for kept in manifest.get("captures", ()):
-            yield _Receipt(kept["path"], Identity(**kept["identity"]), kept["has_collectives"])
+            yield manifest["run_id"], _Receipt(kept["path"], Identity(**kept["identity"]), kept["has_collectives"])

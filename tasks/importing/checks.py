@@ -31,7 +31,9 @@ def destination_findings(stack: Stack, grid: Sequence[int] | None) -> Iterator[F
 
 def doubted(measurements: Sequence[Measurement], stack: Stack) -> dict[int, str]:
     """Why a capture's good measurements, by position, should not be published after all."""
-    good = {at: each.statistics.mean_us for at, each in enumerate(measurements) if each.statistics and not each.reason}
+    good = {
+        at: each.statistics.mean_us for at, each in enumerate(measurements) if each.statistics and each.status == "ok"
+    }
     return dict(itertools.chain(_too_fast(measurements, good, stack), _waiting(measurements, good)))
 
 

@@ -19,7 +19,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.measurement import Measurement, Provenance, Source, new_run_id
 from opledger.core.stack import Stack
-from opledger.core.statistics import Statistics
+from opledger.core.statistics import Reported
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
 from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
@@ -73,8 +73,7 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
         earlier = [manifest for manifest in earlier_imports(store, stack) if "database" in manifest]
         if earlier and earlier[-1]["database"] == digests:
             return result
-        # The database that is imported last counts as the newest, whatever date it gives.
-        collected_ns = max([_collected_ns(database.mapping), *(each["collected_ns"] for each in earlier)]) + 10**9
+        collected_ns = _collected_ns(database.mapping)
         measurements: list[Measurement] = []
         for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
             tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
@@ -85,7 +84,7 @@ def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[
             result.findings.append(Finding("file", "warning", "holds no rows, only a mapping", str(directory)))
         result.run_id, result.tables = new_run_id(), len(sheets)
         result.cases.update(measurement.status for measurement in measurements)
-        result.unpublishable.update(measurement.reason for measurement in measurements if measurement.reason)
+        result.unpublishable.update(measurement.reason for measurement in measurements if measurement.status != "ok")
         result.findings += _faults(directory)
         result.findings += adopt_rules(store.rules(stack), stack, database.mapping, str(directory / FILE_NAME))
         rows = ledger.to_table(stack, result.run_id, measurements, Provenance(grid=grid))
@@ -158,14 +157,14 @@ class _Table:
         """Whether the simulator takes the row's time from its `Profiling` column."""
         return DURATIONS[self.sheet.preference[row.position]] == PROFILING_AVERAGE and not is_collective(self.kernel)
 
-    def timings(self, row: Row) -> dict[Source, Statistics]:
+    def timings(self, row: Row) -> dict[Source, Reported]:
         """A table holds one figure where a measurement has a median and a mean, so that figure stands for both."""
-        latency, timings = float(self.sheet.latency[row.position]), dict[Source, Statistics]()
+        latency, timings = float(self.sheet.latency[row.position]), dict[Source, Reported]()
         if not math.isnan(latency) and not self.whole_model(row):
-            timings["database"] = Statistics(1, latency, latency)
+            timings["database"] = Reported(latency, latency)
         if (mean := self._positive(row, PROFILING_AVERAGE)) and not is_collective(self.kernel):
             median, std = (self._positive(row, f"Profiling {name} Duration(us)") for name in ("Median", "Std"))
-            timings["profile"] = Statistics(1, median or mean, mean, std)
+            timings["profile"] = Reported(median or mean, mean, std)
         return timings
 
     def details(self, row: Row, source: Source) -> dict[str, Any]:
@@ -189,29 +188,37 @@ class _Table:
 def _measurements(
     tables: Sequence[_Table], lookup: Lookup, mapping: Mapping[str, Any], collected_ns: int
 ) -> Iterator[Measurement]:
-    """Of rows that answer one query, a publication takes the newest. So the simulator's first choice is dated last."""
+    """The tables' rows, numbered in the order in which the simulator tries them. A publication keeps to that order."""
     overrides = (mapping.get("latency_policy") or {}).get("kernel_overrides") or {}
 
-    def precedence(table: _Table, row: Row) -> tuple[int, int]:
+    def turn(table: _Table, row: Row) -> tuple[int, int]:
         if lookup.mode in ("elementwise", "moe_fused") or is_collective(table.kernel):
             return 0, 0
         preferred = (overrides.get(table.kernel) or {}).get("prefer_profiling_rows") and table.whole_model(row)
         return lookup.kernels.index(table.kernel), -1 if preferred else table.sheet.preference[row.position]
 
-    tried = sorted(((table, row) for table in tables for row in table.rows), key=lambda pair: precedence(*pair))
+    tried = sorted(((table, row) for table in tables for row in table.rows), key=lambda pair: turn(*pair))
     outranked = _behind_a_profile(tried, lookup)
     for index, (table, row) in enumerate(tried):
-        at_ns, timings = collected_ns - index, table.timings(row)
+        timings = table.timings(row)
         if not timings:
             reason = (
                 row.fault or "no duration: it is 0, blank or no number; `opledger run --suite DIR` measures the row"
             )
-            yield Measurement(row.case, "unpublishable", at_ns, "database", reason, **table.details(row, "database"))
+            details = table.details(row, "database")
+            yield Measurement(row.case, "unpublishable", collected_ns, "database", reason, precedence=index, **details)
         for source, statistics in timings.items():
             hidden = "duplicate: the simulator takes a whole-model row instead" * (index in outranked)
             reason, details = row.fault or hidden, table.details(row, source)
             yield Measurement(
-                row.case, "unpublishable" if reason else "ok", at_ns, source, reason, statistics, **details
+                row.case,
+                "unpublishable" if reason else "ok",
+                collected_ns,
+                source,
+                reason,
+                statistics=statistics,
+                precedence=index,
+                **details,
             )
 
 

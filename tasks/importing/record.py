@@ -16,15 +16,15 @@ from opledger.storage.store import Store
 
 @contextmanager
 def importing(store: Store) -> Iterator[None]:
-    """One import at a time, so that each sees the others' manifests."""
+    """Holds the lock for an import. Imports go one at a time, so that each sees the others' manifests."""
     with locked(store.root / "import.lock"):
         yield
     store.share()
 
 
 def earlier_imports(store: Store, stack: Stack) -> Iterator[dict[str, Any]]:
-    """The manifests of the stack's imports whose rows are in the ledger, oldest first."""
-    for run_id in sorted({part.name.partition(".")[0] for part in ledger.parts(store, stack)}):
+    """The manifests of the stack's imports whose rows are in the ledger, in the order in which they were recorded."""
+    for run_id in dict.fromkeys(map(ledger.run_of, ledger.parts(store, stack))):
         path = store.runs / run_id / "manifest.json"
         try:
             manifest = dict(json.loads(path.read_bytes())) if path.exists() else {}
@@ -35,7 +35,10 @@ def earlier_imports(store: Store, stack: Stack) -> Iterator[dict[str, Any]]:
 
 
 def record_import(store: Store, stack: Stack, run_id: str, manifest: dict[str, Any], rows: pa.Table) -> None:
-    """The manifest goes first and counts only once the rows exist, so a crash neither loses nor repeats an import."""
+    """Writes an import's manifest and rows.
+
+    The manifest goes first and counts only once the rows exist, so a crash neither loses nor repeats an import.
+    """
     path = store.runs / run_id / "manifest.json"
     write_json(path, manifest | {"kind": "import", "state": "recording"})
     ledger.append(store, stack, run_id, rows)

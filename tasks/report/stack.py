@@ -15,7 +15,7 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 from opledger.simulators.tensorcast.pricing import priced_calls
 from opledger.simulators.tensorcast.traces import Trace
-from opledger.storage.latest import latest
+from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.comparing.diff import Diff, compare
 from opledger.tasks.report.baseline import Baseline
@@ -27,7 +27,7 @@ from opledger.tasks.report.throughput import best_rates, rates_of, roofline
 
 @dataclass(frozen=True)
 class KernelCoverage:
-    """`statuses` are those of the last run. `spread` is the median of the rows'."""
+    """One kernel's line in the coverage table: its rows, their median spread, and its statuses in the last run."""
 
     kernel: str
     rows: int
@@ -45,7 +45,7 @@ class LoneRow:
 
 
 class StackReport:
-    """`published` is None for a stack that the current snapshot lacks."""
+    """The figures, charts and findings of one stack. `published` is None if the current snapshot lacks the stack."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class StackReport:
         traces: Sequence[Trace],
     ) -> None:
         self.stack, self.runs, self.published, self.baseline = stack, runs, published, baseline
-        self._latest = latest(store, stack)
+        self._latest = publishable(store, stack)
         self._tables = [published[kernel] for kernel in sorted(published.paths)] if published else []
         self.rows = sum(len(table.rows) for table in self._tables)
         self.last_run = runs[-1] if runs else None
@@ -118,7 +118,7 @@ class StackReport:
         return sorted(shares.items(), key=lambda pair: -pair[1])
 
     def findings(self, reported_runs: Sequence[str], tonight: Sequence[str]) -> Iterator[Finding]:
-        """What no run can know. The findings of `reported_runs` are on the page already."""
+        """The findings that no single run can make. Those of `reported_runs` are on the page already."""
         if len(self._latest):
             made_from = self.published.mapping.get("provenance", {}).get("newest_run") if self.published else None
             if made_from != self._latest["run_id"][-1].as_py():

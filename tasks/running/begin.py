@@ -2,15 +2,18 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opledger.core.finding import Finding
 from opledger.core.measurement import Provenance
+from opledger.core.method import METHOD_COLUMNS, Method
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.rules.user import save_served
+from opledger.storage.methods import publishable
 from opledger.storage.store import Store
-from opledger.tasks.checking.history import CaseHistory, read_histories
+from opledger.tasks.checking.history import CaseHistory, read_histories, same_cluster
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import ClusterConfig
 from opledger.tasks.planning.plan import Plan, PlannedCase, Workload, make_plan
@@ -21,8 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, incremental: bool = False) -> Run:
-    """With `resume`, the stack's interrupted run goes on. If there is none, only cases that are not measured are run,
-    or with `incremental` the stale ones and a canary as well."""
+    """Plans a new run, or with `resume` takes up the stack's interrupted one.
+
+    If there is none to take up, `resume` plans only the cases that have no good time. `incremental` plans the stale
+    ones and a canary as well.
+    """
     stack = site.shape.stack
     plan = make_plan(workload, site.shape, store)
     interrupted = list(interrupted_runs(store, stack))
@@ -38,11 +44,12 @@ def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, i
         log.info("resuming run %s", resumed.id)
         return resumed
     save_served(store.rules(stack), workload.served)
-    histories = read_histories(store, stack)
+    histories = read_histories(store, stack, site.target.name)
     chosen = _chosen(plan, site, histories, resume, incremental)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
     run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan))
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
+    findings += _rivalries(store, site, chosen.cases)
     if site.peak is None:
         message = "no peak is known for this device, so impossibly fast times go unnoticed; set the cluster's `peak`"
         findings.append(Finding("plausibility", "warning", message, stack.device))
@@ -53,8 +60,8 @@ def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, i
 def with_needs(
     plan: Plan, histories: Mapping[str, CaseHistory], target: ClusterConfig, stack: Stack, provenance: Provenance | None
 ) -> list[PlannedCase]:
-    measure = target.cluster.measure
-    selector = IncrementalSelector(target.history, provenance, measure.profiles(stack.kind), measure.cache)
+    """The plan's cases, each with its reason to be measured."""
+    selector = _selector(target, stack, provenance)
     # A size that refining once chose is in the database, and so is kept up like a listed one.
     return selector.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in histories)], histories)
 
@@ -62,6 +69,41 @@ def with_needs(
 def is_measured(planned: PlannedCase) -> bool:
     """Whether a case's last try gave a good value, in the way in which it would be measured now."""
     return planned.need in ("fresh", "canary", "stale")
+
+
+def _selector(target: ClusterConfig, stack: Stack, provenance: Provenance | None) -> IncrementalSelector:
+    measure = target.cluster.measure
+    return IncrementalSelector(target.history, provenance, measure.profiles(stack.kind), measure.cache)
+
+
+def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) -> Iterator[Finding]:
+    """Warns where the run measures cases whose published times are another cluster's, or were taken in another way."""
+    stack, planned = site.shape.stack, {each.case.id: each for each in cases if not each.skip}
+    selector, rows = _selector(site.target, stack, site.provenance), publishable(store, stack)
+    clusters, contrasts = Counter[str](), Counter[str]()
+    for row in rows.select(["case_id", "source", "cluster", *METHOD_COLUMNS]).to_pylist():
+        if row["source"] == "microbench" and row["case_id"] in planned:
+            theirs = Method.of_row(row)
+            # That an edited kernel's times replace the old ones surprises nobody.
+            ours = replace(
+                selector.method_for(planned[row["case_id"]], theirs), operator_version=theirs.operator_version
+            )
+            if ours != theirs:
+                contrasts[ours.contrast(theirs)] += 1
+            if not same_cluster(row["cluster"], site.target.name):
+                clusters[row["cluster"]] += 1
+    for contrast, count in contrasts.items():
+        message = (
+            f"{count} cases have published times by another method than this run's, which has {contrast}; "
+            "each table takes the method that has most of its cases"
+        )
+        yield Finding("method", "warning", message, site.target.name)
+    for cluster, count in clusters.items():
+        message = (
+            f"{count} cases have published times from the cluster {cluster}, which this run's can replace; "
+            "if the clusters differ, give each its own `stack`"
+        )
+        yield Finding("cluster-mix", "warning", message, site.target.name)
 
 
 def _chosen(
@@ -83,6 +125,7 @@ def _digest(plan: Plan) -> str:
 
 
 def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) -> bool:
+    """Whether an interrupted run is the one that is asked for now, under the conditions that it had."""
     same_conditions = all(run.manifest[key] == value for key, value in conditions(site).items())
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
     return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not workload.explicit)

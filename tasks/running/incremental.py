@@ -1,4 +1,8 @@
-"""What an incremental run measures, and how its canary widens."""
+"""Choosing what an incremental run measures.
+
+It measures the cases that are missing, doubtful, stale or were measured in another way, and a canary: a rotating sample
+of the others. If a canary's time has moved, the run widens to the cases that are like it.
+"""
 
 import json
 import math
@@ -6,37 +10,54 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opledger.core.collective import is_collective
 from opledger.core.measurement import Provenance
+from opledger.core.method import Method, settings_of
 from opledger.tasks.checking.history import CaseHistory, software_digest
 from opledger.tasks.config import HistorySettings
 from opledger.tasks.planning.plan import MeasureReason, PlannedCase
 
+# How many of its nearest cases a lone canary that moved puts in doubt.
 _NEAREST = 8
 
 
 @dataclass(frozen=True)
 class IncrementalSelector:
-    """How this run measures, to set against how a value was measured. A plan without a device has no provenance."""
+    """Gives each case its reason to be measured, by setting this run's conditions against those of its last good time.
+
+    `provenance` is None for a plan that has asked no device. Software and environment then count as unchanged.
+    """
 
     settings: HistorySettings
     provenance: Provenance | None
     profiled: bool
     cache: str
 
+    def method_for(self, planned: PlannedCase, earlier: Method) -> Method:
+        """The method by which this run would measure a case. What is not known here is taken from an earlier one."""
+        # Without a profiler the device decides the timer, and a stack keeps its device. Only an NPU has a profiler.
+        device_timer = "event" if earlier.timing == "kernel" else earlier.timing
+        return Method(
+            timing="kernel" if self.profiled else device_timer,
+            cache="hot" if is_collective(planned.case.kernel_type) else self.cache,
+            operator_version=planned.operator_version,
+            settings=self._environment or earlier.settings,
+        )
+
+    @cached_property
+    def _environment(self) -> str | None:
+        return settings_of(self.provenance.environment) if self.provenance else None
+
     def with_needs(self, cases: Sequence[PlannedCase], histories: Mapping[str, CaseHistory]) -> list[PlannedCase]:
         provenance, oldest = self.provenance, time.time_ns() - self.settings.max_age * 1e9
-        software = provenance and software_digest(
-            provenance.driver, *map(json.dumps, (provenance.libraries, provenance.environment))
-        )
+        software = provenance and software_digest(provenance.driver, json.dumps(provenance.libraries))
 
         def need(planned: PlannedCase, history: CaseHistory | None) -> MeasureReason:
             if history is None:
                 return "missing"
-            cache = "hot" if is_collective(planned.case.kernel_type) else self.cache
-            then = history.operator_version, history.software, history.timing == "kernel", history.cache
-            if then != (planned.operator_version, software or history.software, self.profiled, cache):
+            if self.method_for(planned, history.method) != history.method or software not in (None, history.software):
                 return "changed"
             return "suspect" if history.in_doubt else "stale" if history.measured_at_ns < oldest else "fresh"
 
@@ -47,10 +68,13 @@ class IncrementalSelector:
 
 
 def _canary(fresh: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], share: float) -> list[str]:
-    """The longest unmeasured, for `share` of the cases' device time. Up to half goes to one case of each kernel."""
+    """The ids of the cases that have gone unmeasured the longest, as many as cost `share` of all their device time.
+
+    Up to half of that time goes first to one case of each kernel, so that every kernel is watched.
+    """
     cost = {planned.case.id: max(histories[planned.case.id].device_seconds, 1e-6) for planned in fresh}
-    # Run ids sort by time. The cases of one run come up in the order of their ids, which is a random one.
-    queue = sorted(cost, key=lambda case_id: (histories[case_id].run_id, case_id))
+    # Cases that were recorded together come up in the order of their ids, which is a random one.
+    queue = sorted(cost, key=lambda case_id: (histories[case_id].sequence, histories[case_id].run_id, case_id))
     kernel = {planned.case.id: planned.case.kernel_type for planned in fresh}
     heads = {kernel[case_id]: case_id for case_id in reversed(queue)}
     last_seen = {kernel[case_id]: position for position, case_id in enumerate(queue)}
@@ -65,7 +89,11 @@ def _canary(fresh: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], 
 def widened(
     compared: Sequence[PlannedCase], moved: Collection[str], up_to_date: Sequence[PlannedCase]
 ) -> list[PlannedCase]:
-    """Those of the `up_to_date` cases that are in doubt because some of the `compared` ones moved."""
+    """Those of the `up_to_date` cases that are in doubt because some of the `compared` ones moved.
+
+    That is every case if most kernels moved, a kernel's cases if a fair share of it moved, and otherwise those nearest
+    to each case that did.
+    """
     counts = Counter(planned.case.kernel_type for planned in compared)
     movers: dict[str, list[PlannedCase]] = defaultdict(list)
     for planned in compared:
@@ -85,7 +113,7 @@ def widened(
 
 
 def _nearest(mover: PlannedCase, others: Sequence[PlannedCase]) -> list[PlannedCase]:
-    """By the sizes of their inputs. The mover is among the others."""
+    """The cases whose inputs are closest in size to the mover's. `others` includes the mover itself."""
 
     def apart(other: PlannedCase) -> float:
         pairs = zip(mover.case.inputs, other.case.inputs, strict=False)

@@ -83,7 +83,7 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
                         )
                     )
             site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
-    run.worker_seconds += time.monotonic() - started
+    run.add_time(0, 0, time.monotonic() - started)
     return jobs
 
 

@@ -15,13 +15,14 @@ from typing import Any
 from opledger.collectors.launch.attempt import Attempt
 from opledger.core.hardware import Peak
 from opledger.core.measurement import Measurement, Provenance, new_run_id
+from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.runs import RunDirectory, run_directories
 from opledger.storage.store import Store
 from opledger.tasks.checking.attempts import Limits, findings_of
 from opledger.tasks.checking.curves import Curves
-from opledger.tasks.checking.history import CANARY_MOVED, CHANGED, CaseHistory, read_histories
+from opledger.tasks.checking.history import CaseHistory, read_histories
 from opledger.tasks.checking.review import Review, ReviewContext, history_finding
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import HistorySettings
@@ -30,11 +31,12 @@ from opledger.tasks.planning.sweeps import Family
 
 log = logging.getLogger(__name__)
 
-_OUT_OF_TIME = "the budget ran out before its turn"
-
 
 class Run:
-    """Only one process at a time has a run open."""
+    """One run of one stack on one cluster: its plan, its attempts so far, and what it has recorded.
+
+    Only one process at a time has a run open, and `close` gives it up.
+    """
 
     def __init__(
         self, store: Store, directory: RunDirectory, lock: ExitStack, histories: Mapping[str, CaseHistory] | None = None
@@ -48,11 +50,10 @@ class Run:
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         for record in directory.recover_journal():
             self.attempts[record["case_id"]].append(Attempt(**record))
-        rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "reason"]).to_pylist()
-        self.worker_seconds = 0.0
+        rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "remark"]).to_pylist()
         self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
-        self.changed = {row["case_id"] for row in rows if row["reason"].startswith(CHANGED)}
-        histories = read_histories(store, self.stack) if histories is None else histories
+        self.changed = {row["case_id"] for row in rows if row["remark"] == "changed"}
+        histories = read_histories(store, self.stack, self.manifest["cluster"]) if histories is None else histories
         self.context = ReviewContext(
             settings=HistorySettings(**self.manifest["history"]),
             limits=self.limits,
@@ -63,8 +64,9 @@ class Run:
             times={case_id: history.published_us for case_id, history in histories.items()},
             slow_cards=list(map(tuple, self.manifest["slow_cards"])),
             slow_groups=list(map(tuple, self.manifest["slow_groups"])),
+            environment=settings_of(self.manifest["provenance"]["environment"]),
         )
-        # The slow places, with those that the present shard has shown so far.
+        # The devices and groups to keep off: those that earlier shards, or the present one so far, showed to be slow.
         self.avoided = list(self.context.slow_cards)
 
     @classmethod
@@ -86,10 +88,10 @@ class Run:
             "kind": "run",
             "state": "running",
             "started_at": _now(),
-            "cluster": site.target.name,
             "runnable": sum(not planned.skip for planned in plan.cases),
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
+            **dict.fromkeys(("lock_wait_seconds", "starting_seconds", "measuring_seconds", "worker_seconds"), 0),
             "slow_cards": [],
             "slow_groups": [],
             "plugins": plan.plugins,
@@ -140,6 +142,16 @@ class Run:
             already_measured=sum(planned.need == "fresh" for planned in self.reserve.values()),
         )
 
+    def add_time(self, lock_wait_s: float, starting_s: float, measuring_s: float) -> None:
+        """Adds to the manifest's account of the run's wall time, which therefore survives an interruption."""
+        spent = {
+            "lock_wait_seconds": lock_wait_s,
+            "starting_seconds": starting_s,
+            "measuring_seconds": measuring_s,
+            "worker_seconds": starting_s + measuring_s,
+        }
+        self._note(**{name: round(self.manifest.get(name, 0) + seconds, 3) for name, seconds in spent.items()})
+
     def _note(self, **changes: Any) -> None:
         self.manifest |= changes
         self.directory.update_manifest(**changes)
@@ -148,7 +160,7 @@ class Run:
         return [planned for planned in cases if planned.case.id not in self.recorded]
 
     def rounds(self, cases: Sequence[PlannedCase], until: float = math.inf) -> Iterator[list[PlannedCase]]:
-        """What to measure of `cases`: all of them, and then those whose attempts so far leave a doubt."""
+        """Yields the cases to measure in each round: first all of them, then those whose attempts leave a doubt."""
         attempts = -1
         # A round that added no attempt would only be repeated.
         while time.monotonic() < until and attempts < (attempts := sum(map(len, self.attempts.values()))):
@@ -158,7 +170,7 @@ class Run:
                 yield wanted
 
     def check(self, cases: Sequence[PlannedCase], until: float = math.inf) -> list[Measurement]:
-        """Once it is past `until`, cases that have had no turn are deferred."""
+        """Turns the cases' attempts into rows for the ledger. After `until`, a case that had no turn is deferred."""
         alike: dict[tuple[int, ...], list[PlannedCase]] = defaultdict(list)
         for planned in self.unrecorded(cases):
             alike[planned.ranks].append(planned)
@@ -172,23 +184,24 @@ class Run:
                 self._note(slow_cards=self.context.slow_cards, slow_groups=self.context.slow_groups)
         late, widened = time.monotonic() >= until, {planned.case.id for planned in cases if planned.need == "widened"}
         return [
-            replace(each, status="deferred", reason=_OUT_OF_TIME + CANARY_MOVED * (each.case.id in widened))
+            _deferred(each, each.case.id in widened)
             if late and each.status == "missing" and not each.attempts
             else each
             for each in measurements
         ]
 
     def record(self, measurements: Sequence[Measurement]) -> None:
-        """Findings go first: if the ledger's write is cut short, both are made again."""
+        """Appends to the ledger. The findings are saved first, so that a write that is cut short loses neither."""
         findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
         findings += filter(
             None, (history_finding(each, self.context.histories.get(each.case.id)) for each in measurements)
         )
         self.directory.add_findings(findings)
         provenance = Provenance(**self.manifest["provenance"])
-        ledger.append(self.store, self.stack, self.id, ledger.to_table(self.stack, self.id, measurements, provenance))
+        rows = ledger.to_table(self.stack, self.id, measurements, provenance, self.manifest["cluster"])
+        ledger.append(self.store, self.stack, self.id, rows)
         self.recorded |= {measurement.case.id: measurement.status for measurement in measurements}
-        self.changed |= {each.case.id for each in measurements if each.reason.startswith(CHANGED)}
+        self.changed |= {each.case.id for each in measurements if each.remark == "changed"}
         good = [each for each in measurements if each.status == "ok"]
         self.context.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
         self.store.share()
@@ -205,9 +218,8 @@ class Run:
             ended_at=_now(),
             cases=self.counts(),
             needs=self.needs(),
-            worker_seconds=round(self.worker_seconds, 3),
         )
-        # It lists nearly the whole plan again each night, and only an unfinished run has a use for it.
+        # The reserve repeats most of the plan each night, and only an unfinished run has a use for it.
         self._reserve_file.unlink(missing_ok=True)
         self.store.share()
 
@@ -227,6 +239,7 @@ def conditions(site: ProbedCluster) -> dict[str, Any]:
     limits = Limits(measure.max_spread, measure.max_uncertainty, site.peak, site.facts["cache_bytes"])
     return {
         "stack": str(site.shape.stack),
+        "cluster": site.target.name,
         "provenance": asdict(site.provenance) | {"grid": list(site.shape.grid)},
         "limits": asdict(limits),
         "measure": measure.model_dump(include={"mode", "profiler", "cache"}),
@@ -246,6 +259,11 @@ def interrupted_runs(store: Store, stack: Stack | None = None) -> Iterator[Run]:
                     yield Run(store, directory, lock)
                 else:
                     lock.close()
+
+
+def _deferred(measurement: Measurement, in_doubt: bool) -> Measurement:
+    reason = "the budget ran out before its turn" + ", and a canary near it has moved" * in_doubt
+    return replace(measurement, status="deferred", remark="in_doubt" if in_doubt else "", reason=reason)
 
 
 def _now() -> str:

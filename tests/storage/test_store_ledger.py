@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import A3, CPU, record, timed
+from made_up import A3, CPU, clock_at, record, record_in_format_1, timed
 from stored import add, measure
 
 from opledger.core.case import CASE_COLUMNS, Case
@@ -18,6 +18,7 @@ from opledger.core.measurement import Provenance
 from opledger.storage import ledger
 from opledger.storage.latest import latest
 from opledger.storage.location import store_at
+from opledger.storage.schema import SCHEMA
 
 
 def append(store, run_id, times):
@@ -32,7 +33,7 @@ def latest_times(store):
 def test_a_measurement_comes_back_as_it_was_recorded(store):
     measurement = timed(add(4), 12.5, timing="event", counters={"mac_ratio": 0.5}, launched_kernels=("Add", "Cast"))
     run_id = record(store, CPU, measurement)
-    (row,) = ledger.read(ledger.parts(store, CPU), ledger.SCHEMA.names).to_pylist()
+    (row,) = ledger.read(ledger.parts(store, CPU), SCHEMA.names).to_pylist()
     assert Case.from_json({name: row[name] for name in CASE_COLUMNS}) == measurement.case
     assert (row["run_id"], row["case_id"], row["stack"]) == (run_id, measurement.case.id, str(CPU))
     assert (row["samples_us"], row["median_us"], row["sample_count"]) == ([12.5] * 3, 12.5, 3)
@@ -52,9 +53,9 @@ def test_pandas_reads_every_stack_and_no_half_written_part(store):
 def test_a_part_of_a_newer_format_is_refused(store):
     measure(store, {1: 1.0})
     (part,) = ledger.parts(store, CPU)
-    assert pq.read_schema(part).metadata[b"opledger.format_version"] == b"1"
-    pq.write_table(pq.read_table(part).replace_schema_metadata({"opledger.format_version": "2"}), part)
-    with pytest.raises(InputError, match="ledger format 2, not 1; upgrade"):
+    assert pq.read_schema(part).metadata[b"opledger.format_version"] == b"2"
+    pq.write_table(pq.read_table(part).replace_schema_metadata({"opledger.format_version": "3"}), part)
+    with pytest.raises(InputError, match="ledger format 3, not 2; upgrade"):
         latest(store, CPU)
 
 
@@ -80,12 +81,46 @@ def test_a_run_that_lost_a_part_does_not_overwrite_another(store):
     assert sorted(latest_times(store).values()) == [2.0, 3.0]
 
 
-def test_the_latest_value_is_the_newest_good_one_whenever_it_was_recorded(store):
-    older = timed(add(1), 1.0)
-    record(store, CPU, timed(add(1), 2.0))
-    record(store, CPU, older)
+def test_the_latest_value_is_the_good_one_that_was_recorded_last_whatever_the_clocks_said(store):
+    with clock_at(2_000_000_000):
+        record(store, CPU, timed(add(1), 1.0, measured_at_ns=2 * 10**18))
+    with clock_at(5):
+        record(store, CPU, timed(add(1), 2.0, measured_at_ns=5 * 10**9))
     record(store, CPU, timed(add(1), 3.0, status="wrong", reason="differs from the reference"))
     assert latest_times(store) == {add(1).id: 2.0}
+    rows = pd.read_parquet(store.measurements).sort_values("sequence")
+    assert rows.median_us.tolist() == [1.0, 2.0, 3.0]
+    assert [at.value // 10**9 for at in rows.recorded_at[:2]] == [2_000_000_000, 5]
+
+
+def test_a_row_of_format_1_is_older_than_any_new_one(store):
+    record_in_format_1(store, CPU, timed(add(1), 1.0, measured_at_ns=4 * 10**18))
+    record(store, CPU, timed(add(1), 2.0))
+    assert latest(store, CPU)["median_us"].to_pylist() == [1.0, 2.0]
+
+
+def test_captures_go_by_their_own_dates_in_either_format(store):
+    def captured(tokens, time, day):
+        return timed(add(tokens), time, source="profile", timing="kernel", measured_at_ns=day * 86400 * 10**9)
+
+    record_in_format_1(store, CPU, captured(1, 1.0, day=20), captured(2, 1.0, day=5))
+    record(store, CPU, captured(3, 1.0, day=30))
+    record(store, CPU, *(captured(tokens, 2.0, day=10) for tokens in (1, 2, 3)))
+    assert latest_times(store) == {add(1).id: 1.0, add(2).id: 2.0, add(3).id: 1.0}
+
+
+def test_a_column_that_a_later_release_adds_is_ignored(store):
+    measure(store, {1: 1.0})
+    (part,) = ledger.parts(store, CPU)
+    pq.write_table(pq.read_table(part).append_column("humidity", pa.array([0.4])), part)
+    assert latest_times(store) == {add(1).id: 1.0}
+
+
+def test_a_parquet_file_that_is_no_part_is_named(store):
+    measure(store, {1: 1.0})
+    pq.write_table(pa.table({"a": [1]}), store.measurements / str(CPU) / "notes.1.parquet")
+    with pytest.raises(InputError, match=r"notes\.1\.parquet is no part of a ledger"):
+        latest(store, CPU)
 
 
 @settings(max_examples=15)
@@ -99,8 +134,8 @@ def test_skipping_superseded_parts_changes_no_answer(nights):
             rows = [timed(add(n), night + 1.0, measured_at_ns=at, **({} if ok else failure)) for n, at, ok in results]
             ledger.append(store, CPU, f"run{night}", ledger.to_table(CPU, f"run{night}", rows, Provenance()))
             for row in (row for row in rows if row.status == "ok"):
-                expected[row.case.id] = max(expected.get(row.case.id, ()), (row.measured_at_ns, night + 1.0))
-        assert latest_times(store) == {case_id: time for case_id, (_, time) in expected.items()}
+                expected[row.case.id] = night + 1.0
+        assert latest_times(store) == expected
 
 
 def test_each_source_has_its_own_latest_value(store):

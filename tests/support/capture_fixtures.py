@@ -37,7 +37,8 @@ class Importer:
 
     @property
     def total_us(self):
-        return (self.ledger.sample_count * self.ledger.mean_us).sum()
+        rows = self.ledger[self.ledger.counted_in == ""]
+        return (rows.sample_count * rows.mean_us).sum()
 
 
 @pytest.fixture

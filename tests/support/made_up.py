@@ -3,6 +3,9 @@
 import csv
 import itertools
 from dataclasses import replace
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
@@ -30,12 +33,29 @@ def timed(case, microseconds, **fields):
     return Measurement(case, samples_us=samples, **defaults | fields)
 
 
-def record(store, stack, *measurements, grid=(2,)):
+def record(store, stack, *measurements, grid=(2,), cluster="", environment=None):
     run_id = new_run_id()
-    ledger.append(store, stack, run_id, ledger.to_table(stack, run_id, measurements, Provenance(grid=grid)))
+    provenance = Provenance(grid=grid, environment=environment or {})
+    ledger.append(store, stack, run_id, ledger.to_table(stack, run_id, measurements, provenance, cluster))
     return run_id
 
 
 def rows(path):
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def record_in_format_1(store, stack, *measurements, environment=None):
+    """Writes a part as the first release did. tests/compatibility has a store that it really wrote."""
+    run_id = new_run_id()
+    table = ledger.to_table(stack, run_id, measurements, Provenance(grid=(2,), environment=environment or {}))
+    table = table.select(range(table.column_names.index("cluster")))
+    path = store.measurements / str(stack) / f"{run_id}.0000.parquet"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table.replace_schema_metadata({"opledger.format_version": "1"}), path)
+    return run_id
+
+
+def clock_at(seconds):
+    """Within this context, the machine's clock reads that many seconds since 1970."""
+    return patch("time.time_ns", lambda: seconds * 10**9)

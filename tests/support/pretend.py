@@ -10,6 +10,7 @@ from made_up import CPU, rows
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import Host, Slot
+from opledger.core.collective import is_collective
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
@@ -32,25 +33,32 @@ class Cluster:
 
     def __init__(self, directory, operators=(), collectives=(), grid=(1,), **history):
         self.directory, self.grid, self.driver, self.tried = directory, grid, "1.0", []
-        self.store, self.timing = directory / "store", "event"
+        self.store, self.timing, self.environment = directory / "store", "event", {}
         self.configure(operators, collectives, **history)
 
-    def configure(self, operators=(), collectives=(), plugins=(), **history):
+    def configure(self, operators=(), collectives=(), plugins=(), name="test", cache="hot", **history):
+        self.cache = cache
         suite = {"operators": list(operators), "collectives": list(collectives), "plugins": list(plugins)}
         cluster = {"devices": list(range(math.prod(self.grid)))}
         config = {
-            "clusters": {"test": cluster},
+            "clusters": {name: cluster},
             "suites": "suite.yaml",
             "history": history,
-            "measure": {"cache": "hot"},
+            "measure": {"cache": cache},
         }
-        for name, content in (("suite", suite), ("config", config)):
-            (self.directory / f"{name}.yaml").write_text(yaml.safe_dump(content))
+        for stem, content in (("suite", suite), ("config", config)):
+            (self.directory / f"{stem}.yaml").write_text(yaml.safe_dump(content))
 
     def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
         request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []
         ranks, host = range(math.prod(self.grid)), Host("node", "python")
-        facts = {"chip": "test", "driver": self.driver, "libraries": {}, "environment": {}, "cache_bytes": 0}
+        facts = {
+            "chip": "test",
+            "driver": self.driver,
+            "libraries": {},
+            "environment": self.environment,
+            "cache_bytes": 0,
+        }
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
         site = ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
 
@@ -72,7 +80,8 @@ class Cluster:
         if isinstance(times, str):
             return Attempt(case.id, times, "as the test said", place=place)
         samples = [[each] * 10 for each in (times if isinstance(times, list) else [times] * len(ranks))]
-        return Attempt(case.id, "ok", "", False, samples, self.timing, "hot", place, device_seconds=1.0)
+        cache = "hot" if is_collective(case.kernel_type) else self.cache
+        return Attempt(case.id, "ok", "", False, samples, self.timing, cache, place, device_seconds=1.0)
 
     @property
     def sizes(self):

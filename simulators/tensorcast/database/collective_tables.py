@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from opledger.core.collective import OPS, TABLE_COLUMNS, TABLE_DTYPES
 from opledger.core.finding import Finding
+from opledger.core.measurement import SOURCES
 from opledger.core.tensors import dtype_name
 from opledger.core.topology import tier_of
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
@@ -20,10 +21,14 @@ _Key = tuple[int, int, int]
 def collective_tables(
     rows: pa.Table, grid: Sequence[int], overheads: Mapping[str, Mapping[int, float]], findings: list[Finding]
 ) -> Iterator[tuple[str, pa.Table]]:
-    """One row for each size, group size and tier. The simulator ignores the dtype and takes the first of equals."""
+    """Each collective's table, from its publishable rows, which come oldest first.
+
+    A table has one row for each message size, group size and tier, because the simulator ignores the dtype and takes
+    the first row that fits.
+    """
     best: dict[str, dict[_Key, dict[str, Any]]] = defaultdict(dict)
     moved = 0
-    for row in rows.sort_by([("measured_at", "ascending"), ("run_id", "ascending")]).to_pylist():
+    for row in rows.to_pylist():
         attrs = json.loads(row["attrs"])
         key = (attrs["num_devices"], attrs["topology_tier"], attrs["message_bytes"])
         if row["ranks"] and not _has_tier(row["ranks"], key[1], grid):
@@ -59,7 +64,7 @@ def _has_tier(ranks: list[int], tier: int, grid: Sequence[int]) -> bool:
 
 def _preference(row: Mapping[str, Any]) -> tuple[int, int]:
     dtypes = [*TABLE_DTYPES, row["dtype"]]
-    return ("microbench", "database", "profile").index(row["source"]), dtypes.index(row["dtype"])
+    return SOURCES.index(row["source"]), dtypes.index(row["dtype"])
 
 
 def _record(key: _Key, row: Mapping[str, Any], overheads: Mapping[int, float]) -> dict[str, str]:
@@ -77,7 +82,7 @@ def _record(key: _Key, row: Mapping[str, Any], overheads: Mapping[int, float]) -
         PROFILING_AVERAGE if profiled else "Duration(us)": text,
         "bandwidth_gbps": f"{message_bytes / duration / 1000:.2f}",
         "Spread": "" if row["spread"] is None else f"{row['spread']:.3f}",
-        "Samples": str(row["sample_count"]),
+        "Samples": "" if row["sample_count"] is None else str(row["sample_count"]),
         "Source": row["source"],
         "Run ID": row["run_id"],
     }

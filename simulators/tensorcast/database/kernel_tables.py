@@ -53,11 +53,19 @@ def _filed(rows: pa.Table, mapping: Mapping[str, Any]) -> pa.Table:
     """
     entries = [set(kernels_of(entry)) for entry in queried_entries(mapping).values()]
 
-    def second_table(kernel_type: str, launched_kernels: str) -> str | None:
-        ran = ran_as(kernel_type, launched_kernels)
-        return ran if ran != kernel_type and any({ran, kernel_type} <= kernels for kernels in entries) else None
+    measured = rows.select(["kernel_type", "method"]).filter(pc.equal(rows["source"], "microbench"))
+    methods = set(distinct(*measured.columns)[0])
+    with_own_rows = {kernel_type for kernel_type, _ in methods}
 
-    copies = with_columns(rows, table=mapped(second_table, rows["kernel_type"], rows["launched_kernels"]))
+    def second_table(kernel_type: str, launched_kernels: str, method: str) -> str | None:
+        ran = ran_as(kernel_type, launched_kernels)
+        # A table takes its microbenchmarks from one method, and its own rows decide which.
+        fits = (kernel_type, method) not in methods or ran not in with_own_rows or (ran, method) in methods
+        named = any({ran, kernel_type} <= kernels for kernels in entries)
+        return ran if ran != kernel_type and named and fits else None
+
+    second = mapped(second_table, rows["kernel_type"], rows["launched_kernels"], rows["method"])
+    copies = with_columns(rows, table=second)
     return pa.concat_tables([with_columns(rows, table=rows["kernel_type"]), copies.filter(copies["table"].is_valid())])
 
 

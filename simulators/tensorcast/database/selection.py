@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from opledger.core.case import Case
 from opledger.core.finding import Finding, Severity
+from opledger.core.measurement import SOURCES
 from opledger.simulators.tensorcast.matching.keys import (
     Keys,
     Lookup,
@@ -23,12 +24,14 @@ from opledger.simulators.tensorcast.matching.keys import (
 )
 from opledger.storage.columns import Flags, Integers, codes, flags, mapped, run_starts, with_columns
 
-_SOURCE_ORDER = {"microbench": 0, "database": 1, "profile": 2}
+# Of rows that differ only in a dtype that the simulator ignores, the lowest here is published.
 _DTYPE_ORDER = {"DT_BF16": 0, "FLOAT16": 1, "FLOAT": 2}
 
 
 class Selection:
-    """`rows` are in file order. Besides the ledger's columns they have:
+    """The rows to publish in the tables that the simulator searches as one, chosen from `candidates`, oldest first.
+
+    `rows` are in file order. Besides the ledger's columns they have:
 
     table      the kernel whose CSV the row goes into
     average    the value for `Average Duration(us)`, or null
@@ -53,9 +56,10 @@ class Selection:
     def _select(self) -> None:
         rows, lookup = self.candidates, self._lookup
         keys = keys_of(rows, lookup)
-        source = codes(_SOURCE_ORDER.__getitem__, rows["source"])
+        source = codes(SOURCES.index, rows["source"])
         dtype = codes(lambda cell: _DTYPE_ORDER.get(cell.split(";")[0], 3), rows[f"{lookup.side}_dtypes"])
-        # Of cases that the simulator cannot tell apart, the largest: the choice then holds from night to night.
+        # Of cases that the simulator cannot tell apart, the largest wins before the newest, so that the choice holds
+        # from night to night.
         preference = (-np.arange(len(rows)), -rows["bytes_moved"].to_numpy(), dtype, source)
         order = np.lexsort((*preference, keys.kind, *(-keys.dims.T[::-1])))
         starts = run_starts(keys.whole[order])
@@ -79,7 +83,10 @@ class Selection:
         average = np.where(profiled, np.nan, rows["median_us"].to_numpy())
         table = rows["table"].take(chosen)
         if len(set(source)) > 1 or len(pc.unique(table)) > 1:
-            chosen, table = self._mend_shadows(keys, chosen, table.to_pylist(), average)
+            # A row that was repeated, or given the preferred column, may now shadow a larger one in its turn.
+            state = None
+            while state != (state := (len(chosen), np.isnan(average).sum())):
+                chosen, table = self._mend_shadows(keys, chosen, table.to_pylist(), average)
         self.rows = with_columns(
             rows.take(chosen),
             table=table,
@@ -92,7 +99,11 @@ class Selection:
         self._report(self.rows, respelled, "dtype-spelling", "warning", message)
 
     def _attention_losers(self, keys: Keys, own: Flags) -> Flags:
-        """No order serves both of two rivals, so the newer run's stays, and within a run the smaller batch's."""
+        """Marks the attention rows to withhold.
+
+        Two rows are rivals if the simulator takes each for the other's query, and then no order serves both. The
+        newer run's row stays, and within one run that of the smaller batch.
+        """
         losers = np.zeros(len(own), bool)
         if self._lookup.mode != "attention":
             return losers
@@ -102,7 +113,9 @@ class Selection:
             rivals[winners[first]].append(winners[second])
             rivals[winners[second]].append(winners[first])
         measured = flags(pc.equal(self.candidates["source"], "microbench"))
-        run = codes(str, self.candidates["run_id"])
+        # Runs are ordered by the sequence of their newest row, since a run's id only says what the clock said.
+        recorded = dict(zip(*(self.candidates[name].to_pylist() for name in ("run_id", "sequence")), strict=True))
+        run = codes(lambda run_id: (recorded[run_id], run_id), self.candidates["run_id"])
         for row in sorted(rivals, key=lambda row: (not measured[row], -run[row], keys.dims[row, 0])):
             losers[rivals[row]] |= not losers[row]
         message = (
@@ -115,10 +128,9 @@ class Selection:
     def _mend_shadows(
         self, keys: Keys, chosen: Integers, tables: list[str], average: np.ndarray
     ) -> tuple[Integers, pa.Array]:
-        """Order within a file cannot beat an earlier file or a preferred duration column.
+        """Repeats each row that a smaller one would shadow, in that row's file and under that row's duration column.
 
-        A row that loses to a smaller one that way is repeated in that row's file, under that row's column. The repeat
-        can shadow a still larger row, so this goes on until nothing changes.
+        Sorting cannot help there, because the simulator prefers an earlier file or column to an earlier line.
         """
         lookup, mean = self._lookup, self.candidates["mean_us"].to_numpy()
         file = np.array([lookup.kernels.index(table) for table in tables])
@@ -126,16 +138,12 @@ class Selection:
         precedence = (2 * file + np.isnan(average[chosen]) * (not by_position)) * len(chosen) + np.arange(len(chosen))
         ids = self.candidates["case_id"].take(chosen).to_pylist()
         placed = {filing: position for position, filing in enumerate(zip(ids, tables, strict=True))}
-        blanks = np.isnan(average).sum()
         for row, shadow in list(shadowed(keys.take(chosen), precedence)):
             placed.setdefault((ids[row], tables[shadow]), row)
             if np.isnan(average[chosen[row]]) and not np.isnan(average[chosen[shadow]]):
                 average[chosen[row]] = mean[chosen[row]]
         ordered = sorted((position, table) for (_, table), position in placed.items())
-        mended, tables = chosen[[position for position, _ in ordered]], [table for _, table in ordered]
-        if len(mended) > len(chosen) or np.isnan(average).sum() < blanks:
-            return self._mend_shadows(keys, mended, tables, average)
-        return mended, pa.array(tables)
+        return chosen[[position for position, _ in ordered]], pa.array([table for _, table in ordered])
 
     def _report(self, rows: pa.Table, which: Flags, check: str, severity: Severity, predicate: str) -> None:
         if which.any():

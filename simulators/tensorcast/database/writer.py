@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.core.collective import is_collective
 from opledger.core.finding import Finding, passed
 from opledger.core.stack import Stack, is_safe_name
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
@@ -29,17 +30,20 @@ from opledger.simulators.tensorcast.mapping.generate import (
     render,
     simulator_grid,
 )
-from opledger.storage import ledger, snapshots
-from opledger.storage.latest import latest
+from opledger.storage import ledger, methods, snapshots
+from opledger.storage.latest import latest, newest
 from opledger.storage.store import Store, WriteConflict
 
-# Each lost race is one that another publisher won, so this many publishers can start at once.
+# How often to try. Each lost race is one that another publisher won, so this many publishers can start at once.
 _RACES = 20
 
 
 @dataclass(frozen=True)
 class Publication:
-    """`snapshot` is None when nothing was published. `rows` counts each stack's own table rows."""
+    """What an attempt to publish came to.
+
+    `snapshot` is None when nothing was published. `rows` counts the rows of each stack's tables.
+    """
 
     snapshot: str | None
     rows: dict[Stack, int]
@@ -53,57 +57,85 @@ def references() -> References:
 
 def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
     """The mapping that publishing now would write."""
-    return mapping_for(stack, store.rules(stack), references(), evidence_of(stack, latest(store, stack)))
+    return mapping_for(stack, store.rules(stack), references(), evidence_of(stack, methods.publishable(store, stack)))
 
 
 def publish(store: Store, references: References) -> Publication:
-    """A publisher that another machine overtakes starts again, with that machine's measurements too."""
+    """Writes a new snapshot and makes it current.
+
+    If another machine publishes to a shared store first, this starts again, with that machine's measurements too.
+    """
     for _ in range(_RACES - 1):
         with suppress(WriteConflict):
             return _attempt(store, references)
     return _attempt(store, references)
 
 
+@dataclass(frozen=True)
+class _Member:
+    """A stack whose kernel tables are written, and whose collectives wait for those of the stacks that share them.
+
+    `kernels` are the rows that its tables were made from, and `collectives` its own rows of every method.
+    """
+
+    stack: Stack
+    mapping: dict[str, Any]
+    kernels: pa.Table
+    collectives: pa.Table
+    choices: dict[str, str]
+
+
 def _attempt(store: Store, references: References) -> Publication:
     with snapshots.drafting(store) as draft:
         findings: list[Finding] = []
         counts: dict[Stack, int] = {}
-        mappings: dict[Stack, dict[str, Any]] = {}
         # Stacks with one device and one communication library share their collectives.
-        pools: dict[tuple[str, str], dict[Stack, pa.Table]] = defaultdict(dict)
+        pools: dict[tuple[str, str], list[_Member]] = defaultdict(list)
         for stack in ledger.stacks(store):
-            rows = latest(store, stack)
-            if not len(rows):
+            if not len(candidates := latest(store, stack)):
                 continue
+            choices, own = methods.user_choices(store, stack), list[Finding]()
+            rows = methods.of_one_method(candidates, choices, own)
+            # The method of a collective is chosen again, for the whole pool.
+            own = [finding for finding in own if not is_collective(finding.place)]
             evidence = evidence_of(stack, rows)
-            mappings[stack] = mapping_for(stack, store.rules(stack), references, evidence)
-            own: list[Finding] = []
-            collective = pc.starts_with(rows["kernel_type"], "hcom_")
-            pools[stack.device, evidence.communication_library][stack] = rows.filter(collective)
-            tables = kernel_tables(rows.filter(pc.invert(collective)), mappings[stack], own)
+            mapping = mapping_for(stack, store.rules(stack), references, evidence)
+            rows = rows.filter(pc.invert(_are_collectives(rows)))
+            tables = kernel_tables(rows, mapping, own)
             counts[stack] = sum(_write(draft / str(stack), kernel, table) for kernel, table in tables)
             findings += _placed(own, stack)
+            collectives = candidates.filter(_are_collectives(candidates))
+            member = _Member(stack, mapping, rows.select(methods.DESCRIBED_COLUMNS), collectives, choices)
+            pools[stack.device, evidence.communication_library].append(member)
         for members in pools.values():
-            pooled = pa.concat_tables(members.values())
-            grid = _shared_grid(pooled, [mappings[stack] for stack in members])
-            for stack in members:
-                mappings[stack]["grid_shape"] = grid
-                counts[stack] += _finish(draft / str(stack), mappings[stack], pooled, own := [])
-                findings += _placed(own, stack)
+            choices = {name: method for each in members for name, method in each.choices.items() if is_collective(name)}
+            shared: list[Finding] = []
+            pooled = methods.of_one_method(newest(each.collectives for each in members), choices, shared)
+            grid = _shared_grid(pooled, members[0])
+            for each in members:
+                published = pa.concat_tables([each.kernels, pooled.select(methods.DESCRIBED_COLUMNS)])
+                each.mapping["provenance"] |= methods.described(published)
+                each.mapping["grid_shape"] = grid
+                counts[each.stack] += _finish(draft / str(each.stack), each.mapping, pooled, own := list(shared))
+                findings += _placed(own, each.stack)
         if not counts or not passed(findings):
             return Publication(None, {}, findings)
         return Publication(snapshots.commit(store, draft), counts, findings)
 
 
+def _are_collectives(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.starts_with(rows["kernel_type"], "hcom_")
+
+
 def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
-    """From a stack's latest measurements, oldest first."""
+    """What a stack's mapping should know of its publishable rows, which come oldest first."""
     if not len(rows):
         return ObservedKernels()
     measured = pc.equal(rows["source"], "microbench")
     described = rows.select(["device_name", "driver", "libraries", "grid", "opledger_version"])
     ours = described.filter(measured)
-    newest = (ours if len(ours) else described)[-1:].to_pylist()[0]
-    libraries = json.loads(newest["libraries"])
+    last = (ours if len(ours) else described)[-1:].to_pylist()[0]
+    libraries = json.loads(last["libraries"])
     launched: dict[str, Counter[str]] = defaultdict(Counter)
     calls = rows.select(["kernel_type", "launched_kernels"])
     calls = calls.filter(pc.and_(measured, pc.not_equal(rows["launched_kernels"], "")))
@@ -111,15 +143,16 @@ def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
         if is_safe_name(ran := ran_as(call["kernel_type"], call["launched_kernels"])):
             launched[call["kernel_type"]][ran] += call["count_all"]
     provenance = {
-        "opledger_version": newest["opledger_version"],
-        "device_name": newest["device_name"],
-        "driver": newest["driver"],
+        "opledger_version": last["opledger_version"],
+        "device_name": last["device_name"],
+        "driver": last["driver"],
         "libraries": libraries,
         **{name: sorted(filter(None, pc.unique(rows[name]).to_pylist())) for name in ("source", "timing", "cache")},
         "newest_run": rows["run_id"][-1].as_py(),
+        **methods.described(rows),
     }
     return ObservedKernels(
-        grid=_grid(newest["grid"]),
+        grid=_grid(last["grid"]),
         communication_library=f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library,
         collection_date=pc.strftime(rows["measured_at"][-1], "%Y-%m-%d").as_py(),
         kernels=frozenset(pc.unique(rows["kernel_type"]).to_pylist()),
@@ -132,12 +165,11 @@ def _grid(text: str) -> tuple[int, ...]:
     return tuple(int(size) for size in text.split(",") if size)
 
 
-def _shared_grid(pooled: pa.Table, mappings: list[dict[str, Any]]) -> list[int]:
+def _shared_grid(pooled: pa.Table, first: _Member) -> list[int]:
     """Tiers mean the same to all who share a table, so they share the grid of the newest collective."""
-    stack = Stack.parse(mappings[0]["provenance"]["stack"])
-    measured = pooled.filter(pc.not_equal(pooled["grid"], "")).sort_by("measured_at")
-    grid = _grid(measured["grid"][-1].as_py()) if len(measured) else tuple(mappings[0]["grid_shape"])
-    return list(simulator_grid(stack, grid))
+    grids = pooled["grid"].filter(pc.not_equal(pooled["grid"], ""))
+    grid = _grid(grids[-1].as_py()) if len(grids) else tuple(first.mapping["grid_shape"])
+    return list(simulator_grid(first.stack, grid))
 
 
 def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, findings: list[Finding]) -> int:

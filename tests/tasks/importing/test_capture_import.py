@@ -178,6 +178,8 @@ def test_importing_again_with_the_missing_fact_adds_only_the_collectives(prof, i
     assert importer(prof.root, world_size=2).cases == {"ok": 1}
     assert importer(prof.root, world_size=2).run_id is None
     assert importer.total_us == pytest.approx(total_us)
+    first, again = importer.ledger[importer.ledger.kernel_type == "hcom_allReduce_"].itertuples()
+    assert (again.sample_count, again.counted_in) == (1, first.run_id)
 
 
 @pytest.mark.parametrize("stack", ["CPU_test/pytorch/torch2.13.0", "NVIDIA_H100/pytorch/torch2.9.0_cuda12.8"])

@@ -1,0 +1,144 @@
+"""Choosing the method whose microbenchmarks a kernel's table publishes. See docs/storage.md.
+
+Times that were taken in different ways, such as with a hot and a cold cache, do not lie on one curve, and a simulator
+would interpolate between them. Imported rows have no method of ours, and are always kept.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import RootModel
+
+from opledger.core.finding import Finding
+from opledger.core.method import METHOD_COLUMNS, Method
+from opledger.core.stack import Stack
+from opledger.documents.strict_yaml import Document
+from opledger.storage.columns import flags
+from opledger.storage.latest import latest, one_for_each_case
+from opledger.storage.store import Store
+
+_FILE_NAME = "methods.yaml"
+# The columns that `described` needs.
+DESCRIBED_COLUMNS = ("source", "kernel_type", "method", "cluster", *METHOD_COLUMNS)
+
+
+def publishable(store: Store, stack: Stack) -> pa.Table:
+    """The rows of a stack that a publication would use now: one for each case and source, oldest first."""
+    return of_one_method(latest(store, stack), user_choices(store, stack), [])
+
+
+def user_choices(store: Store, stack: Stack) -> dict[str, str]:
+    """The method that the user has named for each kernel, in the stack's methods.yaml."""
+    path = store.rules(stack) / _FILE_NAME
+    return dict(Document.read(path).validate(RootModel[dict[str, str]]).root) if path.exists() else {}
+
+
+def of_one_method(rows: pa.Table, choices: Mapping[str, str], findings: list[Finding]) -> pa.Table:
+    """Reduces the rows from `latest` to one for each case and source. `findings` gains what a user should know."""
+    measured = pc.equal(rows["source"], "microbench")
+    kept = np.ones(len(rows), bool)
+    by_kernel = _values_by_kernel(rows, "method")
+    for kernel in sorted(choices.keys() - by_kernel.keys()):
+        message = f"{_FILE_NAME} names a method for {kernel}, which has no microbenchmark; check its spelling"
+        findings.append(Finding("method", "warning", message, f"{kernel}.csv"))
+    for kernel, methods in by_kernel.items():
+        if len(methods) > 1 or choices.get(kernel, methods[0]) != methods[0]:
+            own = flags(pc.and_(measured, pc.equal(rows["kernel_type"], kernel)))
+            contest = _Contest(kernel, rows.select(["case_id", "method", "sequence", *METHOD_COLUMNS]).filter(own))
+            kept[own] = contest.decide(choices.get(kernel), findings)
+    rows = one_for_each_case(rows if kept.all() else rows.filter(kept))
+    for kernel, clusters in _values_by_kernel(rows, "cluster").items():
+        if len(clusters) > 1:
+            message = f"holds times of the clusters {' and '.join(clusters)}; if they differ, give each its own `stack`"
+            findings.append(Finding("cluster-mix", "warning", message, f"{kernel}.csv"))
+    return rows
+
+
+def described(rows: pa.Table) -> dict[str, Any]:
+    """What a database says of its microbenchmarks: each method with its kernels, and each cluster with its kernels."""
+    kernels: dict[str, dict[str, list[str]]] = {"method": defaultdict(list), "cluster": defaultdict(list)}
+    for column, by_value in kernels.items():
+        for kernel, values in _values_by_kernel(rows, column).items():
+            for value in values:
+                by_value[value].append(kernel)
+    methods = {name: _method(rows, name).to_json() | {"kernels": own} for name, own in kernels["method"].items()}
+    return {"methods": dict(sorted(methods.items())), "clusters": dict(sorted(kernels["cluster"].items()))}
+
+
+def _values_by_kernel(rows: pa.Table, column: str) -> dict[str, list[str]]:
+    """The distinct values, other than the empty one, that each kernel's microbenchmarks have in a column."""
+    names = ["source", "kernel_type", column]
+    values = defaultdict(list)
+    for row in rows.select(names).group_by(names).aggregate([]).to_pylist():
+        if row["source"] == "microbench" and row[column]:
+            values[row["kernel_type"]].append(row[column])
+    return {kernel: sorted(own) for kernel, own in sorted(values.items())}
+
+
+def _method(rows: pa.Table, name: str) -> Method:
+    return Method.of_row(rows.slice(pc.index(rows["method"], name).as_py(), 1).select(METHOD_COLUMNS).to_pylist()[0])
+
+
+class _Contest:
+    """The microbenchmarks of one kernel, oldest first, where there is more than one method to choose from."""
+
+    def __init__(self, kernel: str, rows: pa.Table) -> None:
+        self._kernel, self._rows = kernel, rows
+        self._entries = list(zip(*(rows[name].to_pylist() for name in ("case_id", "method", "sequence")), strict=True))
+        self._cases: dict[str, set[str]] = defaultdict(set)
+        for case_id, method, _ in self._entries:
+            self._cases[method].add(case_id)
+        # The position of each method's newest row, and of its oldest.
+        self._newest = {method: at for at, (_, method, _) in enumerate(self._entries)}
+        self._oldest = {method: at for at, (_, method, _) in reversed(list(enumerate(self._entries)))}
+        self._format_1 = {case_id for case_id, _, sequence in self._entries if not sequence}
+
+    def decide(self, choice: str | None, findings: list[Finding]) -> list[bool]:
+        """Whether each row is kept.
+
+        Format 1 let a table mix methods, and upgrading takes no answer away. So unless the user has chosen, a row of
+        that format stays until the table's method has measured its case.
+        """
+        if choice is not None and choice not in self._cases:
+            known = ", ".join(sorted(self._cases))
+            findings.append(self._warning(f"{_FILE_NAME} names {choice}, which has no good time; choose from {known}"))
+            choice = None
+        chosen = choice or max(self._cases, key=self._claim)
+        staying = set() if choice else self._format_1 - self._cases[chosen]
+        kept = [method == chosen or (not sequence and case in staying) for case, method, sequence in self._entries]
+        findings += (self._warning(message) for message in self._losses(chosen, kept, bool(choice)))
+        return kept
+
+    def _claim(self, method: str) -> tuple[int, int, int]:
+        """The method with the highest claim is published, so that a small run never displaces a large one.
+
+        Of methods with equally many cases, it is the one that measured all of its own most recently.
+        """
+        return len(self._cases[method] & self._format_1), len(self._cases[method]), self._oldest[method]
+
+    def _losses(self, chosen: str, kept: list[bool], by_user: bool) -> Iterator[str]:
+        """Says what the choice costs. A method that is older, and wholly measured again, costs nothing."""
+        for name in sorted(self._cases.keys() - {chosen}):
+            other = f"{name} ({_method(self._rows, name).contrast(_method(self._rows, chosen))})"
+            mixed = {
+                case for (case, method, _), keep in zip(self._entries, kept, strict=True) if keep and method == name
+            }
+            if mixed:
+                yield (
+                    f"mixes methods, as ledger format 1 allowed: {len(mixed)} of its times are by {other}; "
+                    f"measure them again, or write `{self._kernel}: {chosen}` in the stack's {_FILE_NAME} to drop them"
+                )
+            left_out, newer = self._cases[name] - mixed, self._newest[name] > self._newest[chosen]
+            if left_out and (newer or (not by_user and left_out - self._cases[chosen])):
+                yield (
+                    f"is published from {chosen}, and leaves out {len(left_out)} {'newer' if newer else 'older'} "
+                    f"times by {other}; measure all of its cases by one method, or write `{self._kernel}: {name}` "
+                    f"in the stack's {_FILE_NAME}"
+                )
+
+    def _warning(self, message: str) -> Finding:
+        return Finding("method", "warning", message, f"{self._kernel}.csv")
