@@ -98,7 +98,8 @@ def serve(
 
     setup = _setup(config, store)
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser().absolute() / "opledger-serve"
-    # Workers stop by interrupting themselves, so they must not inherit a background job's ignoring of that.
+    # A background job starts with SIGINT ignored. Workers stop by sending it to themselves, so they must not inherit
+    # that.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.default_int_handler)
     try:

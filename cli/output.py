@@ -45,7 +45,7 @@ def print_findings(findings: Sequence[Finding], per_check: int | None = None) ->
 
 
 def report_findings(findings: Sequence[Finding], as_json: bool) -> None:
-    """The ending of a command that only checks."""
+    """Prints a checking command's findings, and exits with 1 if any is an error and otherwise with 0."""
     ok = passed(findings)
     if as_json:
         print_json({"ok": ok, "findings": [finding.to_json() for finding in findings]})

@@ -73,7 +73,7 @@ def diff(
 
 
 def _fraction(option: str, text: str) -> float:
-    # A bare 0.1 could be either a tenth or a thousandth.
+    # The percent sign is required, because a bare 0.1 could mean 10% or 0.1%.
     if not re.fullmatch(r"\d{1,6}(\.\d+)?\s*%", text.strip()):
         raise InputError(f"{option} {text}: write a percentage with its sign, such as 10%")
     return float(text.strip().rstrip("%")) / 100

@@ -12,7 +12,11 @@ from opledger.core.tensors import TensorSpec, from_cells, to_cells
 
 @dataclass(frozen=True)
 class Case:
-    """Build one with `Case.of`. Each attribute becomes a `Runtime <name>` column of the database."""
+    """One thing to measure: a kernel type with its input and output tensors and its attributes.
+
+    Build one with `Case.of`, which spells the attributes canonically so that equal cases have equal ids. Each attribute
+    becomes a `Runtime <name>` column of the database.
+    """
 
     kernel_type: str
     inputs: tuple[TensorSpec, ...]

@@ -15,6 +15,7 @@ KERNEL_TYPES = {
 OPS = {kernel_type: op for op, kernel_type in KERNEL_TYPES.items()}
 TABLE_DTYPES = {"bf16": "DT_BF16", "fp16": "DT_FP16", "fp32": "DT_FLOAT", "int8": "DT_INT8"}
 TABLE_COLUMNS = ("message_bytes", "num_devices", "dtype", "topology_tier", "Duration(us)", "bandwidth_gbps")
+# The default message sizes: every power of two from 1 KiB to 512 MiB.
 BYTE_GRID = tuple(2**power for power in range(10, 30))
 
 
@@ -24,7 +25,10 @@ def is_collective(kernel_type: str) -> bool:
 
 @dataclass(frozen=True)
 class Collective:
-    """`message_bytes` is one rank's input, except for reduce_scatter, where it is one rank's output."""
+    """One collective operation of a given size, among `num_devices` ranks that span `topology_tier`.
+
+    `message_bytes` is the size of one rank's input, except for reduce_scatter, where it is that of one rank's output.
+    """
 
     op: str
     dtype: str

@@ -8,7 +8,10 @@ from opledger.core.topology import consecutive_group, spanning_group, tier_of
 
 
 def group_for(size: int, tier: int, grid: Sequence[int], ranks: Collection[int]) -> tuple[int, ...] | None:
-    """`size` of the available `ranks` whose tier really is `tier`, or None if there are none."""
+    """Chooses `size` of the available `ranks` so that the outermost axis on which they differ is `tier`.
+
+    Returns None if there is no such group.
+    """
     if tier >= len(grid) or size > len(ranks):
         return None
     block, inner = math.prod(grid[tier:]), math.prod(grid[tier + 1 :])
@@ -19,7 +22,8 @@ def group_for(size: int, tier: int, grid: Sequence[int], ranks: Collection[int])
             return None
         if all(rank in ranks for rank in usual):
             return tuple(usual)
-        # Part of the block is missing. Deal ranks out over the inner blocks that are there.
+        # Some of the usual ranks are unavailable. Try the block's first available ranks, and then ranks taken
+        # round-robin from its inner blocks.
         present = [rank for rank in consecutive_group(block, tier, grid, anchor) if rank in ranks]
         blocks = (list(members) for _, members in itertools.groupby(present, key=lambda rank: rank // inner))
         dealt = [rank for turn in itertools.zip_longest(*blocks) for rank in turn if rank is not None]
@@ -30,6 +34,6 @@ def group_for(size: int, tier: int, grid: Sequence[int], ranks: Collection[int])
 
 
 def group_sizes(count: int) -> list[int]:
-    """Powers of two, then half and all of a cluster whose size is none."""
+    """The group sizes to measure among `count` devices: the powers of two, `count`, and its half if it is even."""
     powers = {2**power for power in range(1, count.bit_length())}
     return sorted(size for size in powers | {count, count // 2 * (count % 2 == 0)} if size >= 2)

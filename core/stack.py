@@ -51,7 +51,7 @@ class Stack:
 
     @property
     def kind(self) -> DeviceKind:
-        """The kind of hardware that the name claims."""
+        """The kind of device, inferred from the stack's name alone."""
         device = self.device.upper()
         if device.startswith("CPU"):
             return "cpu"
@@ -61,6 +61,9 @@ class Stack:
 
     @property
     def communication_library(self) -> str:
-        """The directory of its communication tables under the device's, as far as the name tells."""
+        """The directory of the stack's communication tables below its device's, such as `hccl/v8.5`.
+
+        It is inferred from the stack's name alone.
+        """
         library, component = {"npu": ("hccl", "cann"), "cuda": ("nccl", "nccl"), "cpu": ("gloo", "torch")}[self.kind]
         return f"{library}/v{self.versions.get(component, self.version)}"

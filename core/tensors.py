@@ -51,7 +51,11 @@ def profiler_dtype(name: str) -> str:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One slot of a kernel. `shape` is the stored one, as a profiler reports it: tiled under FRACTAL_NZ."""
+    """The shape, dtype and memory format of one of a kernel's inputs or outputs.
+
+    `shape` is the stored shape, as a profiler reports it. In Ascend's tiled FRACTAL_NZ format that differs from
+    `logical_shape`.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -90,11 +94,12 @@ class TensorSpec:
         return f"{self.dtype}[{','.join(map(str, self.logical_shape))}]{':nz' if self.format == NZ else ''}"
 
 
+# An optional input or output that is left out, but keeps its position.
 HOLE = TensorSpec((), "undefined", "NULL")
 
 
 def to_cells(specs: Sequence[TensorSpec]) -> tuple[str, str, str]:
-    """The shapes, data types and formats cells of a profiler table."""
+    """Spells tensors as the three cells of a profiler's table: their shapes, data types and formats."""
     return (
         ";".join(",".join(map(str, spec.shape)) for spec in specs),
         ";".join(profiler_dtype(spec.dtype) for spec in specs),

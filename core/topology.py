@@ -11,13 +11,17 @@ def coordinates(rank: int, grid: Sequence[int]) -> list[int]:
 
 
 def tier_of(group: Sequence[int], grid: Sequence[int]) -> int:
-    """The outermost axis on which the members differ; the innermost for a single rank."""
+    """A group's tier: the outermost axis on which its ranks differ, or the innermost axis for a single rank."""
     axes = zip(*(coordinates(rank, grid) for rank in group), strict=True)
     return next((axis for axis, positions in enumerate(axes) if len(set(positions)) > 1), len(grid) - 1)
 
 
 def consecutive_group(size: int, tier: int, grid: Sequence[int], anchor: int = 0) -> list[int]:
-    """`size` ranks from the start of the anchor's block of that tier. A small group may not reach the tier."""
+    """The first `size` ranks of the block that holds `anchor`.
+
+    A tier's block is the ranks that share their coordinates on all axes outside it. A small group may fit inside an
+    inner block, and then its own tier is not `tier`.
+    """
     if not 0 <= tier < len(grid):
         raise ValueError(f"grid {list(grid)} has no tier {tier}")
     block = math.prod(grid[tier:])
@@ -28,7 +32,10 @@ def consecutive_group(size: int, tier: int, grid: Sequence[int], anchor: int = 0
 
 
 def spanning_group(size: int, tier: int, grid: Sequence[int], anchor: int = 0) -> list[int]:
-    """`size` ranks whose tier really is `tier`: consecutive when they reach it, otherwise strided."""
+    """Chooses `size` ranks in `anchor`'s block that differ on the axis `tier`.
+
+    They are consecutive if that many ranks overflow one inner block, and strided across the inner blocks otherwise.
+    """
     group = consecutive_group(size, tier, grid, anchor)
     if size < 2 or grid[tier] < 2:
         raise ValueError(f"{size} ranks cannot cross tier {tier} of grid {list(grid)}")

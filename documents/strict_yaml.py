@@ -13,6 +13,7 @@ from opledger.core.errors import InputError
 
 MAX_BYTES = 16 * 2**20
 
+# The path to a value in a document, as mapping keys and list indices.
 Key = Sequence[str | int]
 _Item = TypeVar("_Item")
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -26,7 +27,7 @@ class Schema(BaseModel):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a name that is not among `choices`."""
+    """Advice for an error about an unknown name: the closest of `choices`, or all of them if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f"did you mean {by_lower[close[0]]}?" if close else f"choose from {', '.join(sorted(by_lower.values()))}"
@@ -34,6 +35,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed YAML file. It keeps the node tree, so that an error can name the line of a key."""
+
     path: Path
     data: Any
     _root: yaml.Node | None
@@ -85,6 +88,7 @@ def _dotted(key: Key) -> str:
 
 
 def _duplicates(node: yaml.Node | None, key: Key, visited: set[int]) -> Iterator[tuple[Key, int, int]]:
+    """Yields each key that is set twice in one mapping, with both line numbers."""
     if id(node) in visited:
         return
     visited.add(id(node))

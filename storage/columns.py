@@ -13,20 +13,20 @@ Flags = NDArray[np.bool_]
 
 
 def distinct(*columns: pa.ChunkedArray) -> tuple[list[tuple[str, ...]], Integers]:
-    """The distinct combinations in some text columns, and which of them each row has."""
+    """Returns the distinct combinations of values in some text columns, and each row's index into that list."""
     joined = pc.binary_join_element_wise(*columns, "\x1f") if len(columns) > 1 else columns[0]
     encoded = joined.combine_chunks().dictionary_encode()
     return [tuple(text.split("\x1f")) for text in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
 
 
 def mapped(function: Callable[..., Any], *columns: pa.ChunkedArray, kind: pa.DataType = None) -> pa.Array:
-    """`function` of each row's cells, called once for each distinct combination."""
+    """Applies `function` to each row's cells, calling it only once for each distinct combination."""
     combinations, which = distinct(*columns)
     return pa.array([function(*cells) for cells in combinations], kind or pa.string()).take(which)
 
 
 def codes(function: Callable[..., Any], *columns: pa.ChunkedArray) -> Integers:
-    """Like `mapped`, but gives the rank of each result among the results."""
+    """Like `mapped`, but returns each result's index among the sorted distinct results, for use as a sort key."""
     combinations, which = distinct(*columns)
     results = [function(*cells) for cells in combinations]
     ranks = {result: rank for rank, result in enumerate(sorted(set(results)))}
@@ -42,5 +42,5 @@ def flags(column: Any) -> Flags:
 
 
 def run_starts(ordered: Integers) -> Flags:
-    """For sorted rows of keys, whether each differs from the row before."""
+    """Marks the first row of each run of equal rows in a sorted two-dimensional array."""
     return np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(axis=1)])[: len(ordered)]

@@ -15,7 +15,7 @@ from opledger.core.errors import OpledgerError
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Explains a full disk. The system's own error names no file when a write fails."""
+    """Turns a full disk into an error that names `path`, since the system's own error for a write names no file."""
     try:
         yield
     except OSError as error:
@@ -57,7 +57,10 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Holds a lock that ends with this process. Without `wait`, raises BlockingIOError if another has it."""
+    """Holds an exclusive file lock, which the system releases if the process dies.
+
+    Without `wait`, raises BlockingIOError if the lock is already held.
+    """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a")

@@ -22,7 +22,10 @@ def store_at(location: str | Path) -> Store:
 
 
 def checked_location(location: str | Path) -> str:
-    """An absolute directory or a URL, safe to log. A refused URL is not repeated, because it may hold a secret."""
+    """Validates a store's location, and returns it as an absolute directory or a URL that is safe to log.
+
+    The errors do not quote a refused URL, because it may hold a secret.
+    """
     if not (text := str(location)):
         raise InputError("the store's location is empty; name a directory or s3://BUCKET/PREFIX")
     # pathlib turns s3://bucket into s3:/bucket, which must not become a directory.
@@ -39,5 +42,5 @@ def checked_location(location: str | Path) -> str:
 
 
 def is_url(location: str) -> bool:
-    """For what `checked_location` returned."""
+    """Whether a location that `checked_location` returned is in S3."""
     return location.startswith("s3://")

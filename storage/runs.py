@@ -28,7 +28,10 @@ class RunDirectory:
         return self.path.name
 
     def owned(self) -> AbstractContextManager[None]:
-        """Raises BlockingIOError while the run's process lives, and for a run that another machine made."""
+        """The lock that a process holds while it works on this run.
+
+        Raises BlockingIOError if a live process holds it, or if another machine made the run.
+        """
         if (self.path / ELSEWHERE).exists():
             raise BlockingIOError(f"run {self.id} belongs to another machine")
         return locked(self.path / ".lock", wait=False)
@@ -53,7 +56,7 @@ class RunDirectory:
         self.write("findings", [finding.to_json() for finding in dict.fromkeys([*self.findings(), *findings])])
 
     def keep(self, case_id: str, files: Mapping[str, str]) -> None:
-        """Saves what a case's kernel was compiled to."""
+        """Saves the compiler's output for a case's kernel. `files` maps file names to their text."""
         for name in filter(is_safe_name, files):
             with replacing(self.path / "kernels" / case_id / name) as scratch:
                 scratch.write_text(files[name], encoding="utf-8")
@@ -67,12 +70,12 @@ class RunDirectory:
                 while line:
                     line = line[file.write(line) :]
             except OSError:
-                # Another device's thread may find room again, and its line must not continue this one.
+                # Remove the partial line. If the disk gets room again, another thread's line would be joined to it.
                 file.truncate(end)
                 raise
 
     def recover_journal(self) -> list[dict[str, Any]]:
-        """The whole lines. A last line that a kill cut short is removed."""
+        """Returns the journal's records. A last line that a kill cut short is removed from the file."""
         with (self.path / "journal.jsonl").open("a+b") as file:
             file.seek(0)
             whole = file.read().rpartition(b"\n")[0]
@@ -81,5 +84,5 @@ class RunDirectory:
 
 
 def run_directories(store: Store) -> Iterator[RunDirectory]:
-    """Oldest first."""
+    """The store's runs, oldest first."""
     return (RunDirectory(path.parent) for path in sorted(store.runs.glob("*/manifest.json")))

@@ -1,4 +1,4 @@
-"""Immutable generated databases, and the link that says which is current."""
+"""Snapshots: immutable generated databases, named after their content, and the link to the current one."""
 
 import hashlib
 import json
@@ -30,10 +30,10 @@ class Source(Protocol):
     """Somewhere that snapshots can be read from."""
 
     def head(self) -> tuple[str | None, History]:
-        """The current snapshot, and the history."""
+        """Returns the current snapshot's name and the history."""
 
     def read(self, snapshot: str, file: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the content of one of a snapshot's files, or None if there is no such file."""
 
 
 def checksums(directory: Path) -> dict[str, str]:
@@ -51,7 +51,10 @@ def altered_files(snapshot: Path) -> list[str]:
 
 
 def listed_files(source: Source, snapshot: str) -> dict[str, str]:
-    """Each file's checksum. The snapshot's name is the checksum of this list."""
+    """Reads each file's checksum from a snapshot's manifest.
+
+    The snapshot's name is a checksum of that list, so a damaged manifest is detected and raises DamagedSnapshot.
+    """
     try:
         files = dict(json.loads(source.read(snapshot, MANIFEST) or b"")["files"])
     except (ValueError, KeyError, TypeError):
@@ -84,7 +87,10 @@ def history(store: Store) -> History:
 
 @contextmanager
 def scratch_in(parent: Path) -> Iterator[Path]:
-    """An empty database for whoever holds the lock on `parent`. It is thrown away unless it is sealed."""
+    """Yields an empty directory in which to build a database. It is deleted afterwards unless `seal` has moved it.
+
+    The caller must hold the lock on `parent`, because every draft there has the same path.
+    """
     draft = parent / ".draft"
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -107,14 +113,17 @@ def seal(database: Path, name: str, files: Mapping[str, str], target: Path) -> N
 
 
 def set_aside_if_edited(snapshot: Path) -> Path | None:
-    """Someone may have edited it through the link. Their edits are kept, under the name that this returns."""
+    """Renames a snapshot whose files no longer match its manifest, so that someone's edits to it are kept.
+
+    Returns the new path, or None if the snapshot is intact or absent.
+    """
     if not snapshot.exists() or not altered_files(snapshot):
         return None
     return snapshot.rename(f"{snapshot}.edited-{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
 
 
 def discard(snapshot: Path) -> None:
-    """In one step, so that a kill never leaves part of a snapshot under its name."""
+    """Deletes a snapshot. It is renamed first, so that a kill never leaves part of one under its name."""
     doomed = snapshot.with_name(".discarded")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(snapshot.rename(doomed), ignore_errors=True)
@@ -122,7 +131,7 @@ def discard(snapshot: Path) -> None:
 
 @contextmanager
 def drafting(store: Store) -> Iterator[Path]:
-    """The single writer's empty directory. It is thrown away unless it is committed."""
+    """Takes the store's write lock and yields an empty directory, which is deleted unless it is passed to `commit`."""
     if store.database.exists() and not store.database.is_symlink():
         raise InputError(f"{store.database} must be opledger's own link; move that directory away, and import it")
     with store.sole_writer(), scratch_in(store.snapshots) as database:
@@ -184,6 +193,7 @@ def prune(store: Store, keep: int) -> None:
 
 
 def install(store: Store, name: str, entries: History) -> None:
+    """Writes the history, and points the store's `database` link at the snapshot `name`."""
     if entries != history(store):
         write_json(store.snapshots / "history.json", entries)
     if name != current(store):

@@ -10,6 +10,7 @@ from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage.files import locked
 
+# The `snapshot` name and `published_at` time of each kept snapshot, oldest first.
 History = list[dict[str, str]]
 
 
@@ -23,31 +24,41 @@ class WriteConflict(OpledgerError):
 
 @dataclass(frozen=True)
 class Store:
-    """A store in a directory. For one in a bucket, `root` is this machine's working copy."""
+    """A store in a local directory.
+
+    The methods that exchange data with other machines do nothing here. SharedStore overrides them for a store in a
+    bucket, and its `root` is this machine's working copy.
+    """
 
     root: Path
 
     @property
     def location(self) -> str:
-        """What the user calls this store."""
+        """The directory or URL by which the user knows this store."""
         return str(self.root)
 
     def share(self, required: bool = False) -> bool:
-        """Makes what was written here visible to other machines. Failing is only a warning, unless `required`."""
+        """Makes what was written here visible to other machines, and returns whether that succeeded.
+
+        A failure is only logged, unless `required` is set.
+        """
         return True
 
     def refresh(self) -> None:
         """Takes in what other machines have shared."""
 
     def fetch(self, directory: Path) -> None:
-        """Brings a part of another machine's run that `refresh` leaves behind, such as its captures."""
+        """Downloads a directory of another machine's run that `refresh` leaves out, such as its captures."""
 
     def sole_writer(self) -> AbstractContextManager[None]:
-        """Snapshots change only inside this, which starts from everything that has been shared."""
+        """The lock under which snapshots may change. Taking it also brings a shared store's working copy up to date."""
         return locked(self.snapshots / ".lock")
 
     def announce(self, current: str, history: History) -> None:
-        """Tells other machines which snapshot is current. Raises WriteConflict if one did since `sole_writer` began."""
+        """Tells other machines which snapshot is current.
+
+        Raises WriteConflict if another machine has announced one since this one entered `sole_writer`.
+        """
 
     def prune_captures(self, older_than_s: float) -> None:
         for captures in self.runs.glob("*/captures"):

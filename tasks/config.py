@@ -1,4 +1,4 @@
-"""The configuration file. docs/configuration.md describes its keys, and docs/deployment.md those of the nights."""
+"""The configuration file's schema. docs/configuration.md describes most keys, and docs/deployment.md the rest."""
 
 import difflib
 import itertools
@@ -60,6 +60,8 @@ _Pool = Annotated[str, AfterValidator(_pool_name)]
 
 
 class Measuring(Schema):
+    """The `measure` key: how cases are timed. Durations are in seconds."""
+
     mode: Literal["event", "kernel"] | None = None
     profiler: Literal["msprof", "torch_npu"] = "msprof"
     profiled_calls: Annotated[int, Field(ge=3, le=1000)] = 20
@@ -75,12 +77,12 @@ class Measuring(Schema):
     device_wait: Duration = 6 * 3600.0
 
     def profiles(self, kind: DeviceKind) -> bool:
-        """Whether times on such a device come from a profiler."""
+        """Whether a profiler times the cases on this kind of device. By default it does so on an NPU only."""
         return self.mode == "kernel" if self.mode else kind == "npu"
 
 
 class Collecting(Schema):
-    """How patient a night is with a cluster."""
+    """The `collect` key: the timeouts and retries of a cluster's nightly run. Durations are in seconds."""
 
     timeout: Duration = 6 * 3600.0
     worker_wait: Duration = 1800.0
@@ -104,7 +106,7 @@ class PeakRates(Schema):
 
 
 class Environment(Schema):
-    """One software stack on a cluster. What it leaves out, it takes from the cluster."""
+    """One software stack on a cluster. Keys that it does not set are inherited from the cluster."""
 
     stack: Annotated[str, AfterValidator(_stack_name)] | None = None
     python: str | None = None
@@ -143,6 +145,8 @@ class HistorySettings(Schema):
 
 
 class Keep(Schema):
+    """The `keep` key: how many snapshots pruning leaves, and for how many seconds it leaves profiler captures."""
+
     snapshots: Annotated[int, Field(ge=2)] = 30
     captures: Duration = 14 * 86400.0
 
@@ -160,7 +164,7 @@ class Config(Schema):
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """One stack of one cluster, with everything that it inherits filled in."""
+    """The settings for one stack of one cluster, with all inherited values filled in. Callers name it `target`."""
 
     name: str
     cluster: Cluster
@@ -169,6 +173,7 @@ class ClusterConfig:
     document: Document | None = None
 
     def error(self, key: Key, message: str) -> InputError:
+        """An error about one of this cluster's keys, with its file and line where there is a file."""
         return self.document.error(("clusters", self.name, *key), message) if self.document else InputError(message)
 
     def check_grid(self, devices_per_host: int) -> None:
@@ -180,6 +185,8 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class Configuration:
+    """A loaded configuration file: its keys as written, and one target for each stack of each cluster."""
+
     config: Config
     targets: list[ClusterConfig]
 
@@ -195,7 +202,11 @@ class Configuration:
         return cls(config, targets)
 
     def select(self, cluster: str | None, stack: str | None) -> list[ClusterConfig]:
-        """A target that names no stack fits any, and is held to it once its hosts have answered."""
+        """The targets that match `--cluster` and `--stack`.
+
+        If no target is configured with `stack`, those without a configured stack are given that name. Probing their
+        hosts later checks that it is true.
+        """
         if cluster and cluster not in self.config.clusters:
             raise InputError(f"there is no cluster {cluster}; {suggest(cluster, self.config.clusters)}")
         targets = [target for target in self.targets if cluster in (None, target.name)]

@@ -1,4 +1,8 @@
-"""Which kernels of a capture belong to which case. Markers decide, never shapes or positions."""
+"""Assigning a capture's kernels to the cases that launched them.
+
+The worker launches a marker kernel before and after each timed call, whose input shape encodes the case's serial
+number. The kernels between two such markers belong to that call, whatever their shapes.
+"""
 
 import statistics
 from collections import defaultdict
@@ -17,12 +21,16 @@ _Row = dict[str, Any]
 
 
 class Unattributable(Exception):
-    """A case's kernels do not add up."""
+    """The capture does not give a complete and consistent set of kernels for a case."""
 
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """A sample is how long one call's kernels ran. Core, state and counters are those of the longest kernel."""
+    """What a capture shows of one case.
+
+    Each sample is the time for which one call's kernels kept the device busy. `launched_kernels` lists their types by
+    total time, longest first. The core type, state and counters are those of the first.
+    """
 
     samples_us: list[float]
     launched_kernels: list[str]
@@ -33,7 +41,7 @@ class KernelTimes:
 
 class Attribution:
     def __init__(self, kernels: pa.Table) -> None:
-        """`kernels` are one device's, in order of start."""
+        """`kernels` holds one device's kernels, in order of start time."""
         if kernels["start_ns"].null_count:
             raise InputError("the capture has kernels without a start time, which cannot be placed between markers")
         self._calls: dict[int, list[list[_Row]]] = defaultdict(list)
@@ -75,7 +83,7 @@ class Attribution:
 
 
 def _busy_us(call: Sequence[_Row]) -> float:
-    """The sum of the durations, in which an overlap counts once: a PyPTO launch runs on three streams at a time."""
+    """The time during which any of a call's kernels ran. They can overlap: a PyPTO launch uses three streams."""
     busy, end = 0.0, 0.0
     for row in call:
         start = (row["start_ns"] - call[0]["start_ns"]) / 1000

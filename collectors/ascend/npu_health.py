@@ -8,7 +8,10 @@ from opledger.core.finding import Finding
 
 
 def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated: Collection[str]) -> Iterator[Finding]:
-    """Ask while holding the device locks, or another run of ours would count as a stranger."""
+    """Runs `npu-smi info` on each host, and yields a finding for each card that is unhealthy or in use.
+
+    Call it while holding the device locks. Otherwise another opledger run would be reported as a foreign process.
+    """
     hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not connections.lost(host)]
     for ending in connections.call(hosts, 60, ["npu-smi", "info"]):
         host = ending["host"]
@@ -21,7 +24,11 @@ def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated
 
 
 def read_table(text: str, devices: Collection[int], host: str, tolerated: Collection[str] = ()) -> Iterator[Finding]:
-    """Chips are listed in the order of their logical ids. What cannot be read counts as unknown, never as idle."""
+    """Parses the output of `npu-smi info` into findings about `devices`.
+
+    The output lists the chips in the order of their logical ids. Output that cannot be parsed is an error, and is never
+    taken to mean that a card is idle.
+    """
     cards, heading, processes = text.partition("Process id")
     chips = re.findall(r"^\|\s*(\d+)\s+\S+\s*\|\s*([A-Za-z]+)\s*\|.*\n\|\s*(\d+)\b", cards, re.MULTILINE)
     users = re.findall(r"^\|\s*(\d+)\s+(\d+)\s*\|\s*(\d+)\s*\|([^|]*)\|", processes, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""From the captures of a profiled job to attempts: fetching, exporting again, checking and attributing."""
+"""Turning a profiled job's captures into timed attempts: fetching, exporting again, checking and attributing."""
 
 import json
 import shutil
@@ -19,12 +19,17 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 
+# How many more times a capture is exported and fetched while its kernels cannot be read.
 _EXPORT_RETRIES = 2
 
 
 @dataclass(frozen=True)
 class ProfiledJob:
-    """A directory with a capture for each rank, and `job.json`: all that deriving the times again needs."""
+    """A job that ran under a profiler.
+
+    Its directory holds a capture for each rank and these fields as `job.json`, which is enough to derive its times
+    again.
+    """
 
     directory: Path
     ranks: int
@@ -47,7 +52,7 @@ class ProfiledJob:
 
 
 def gather(connections: HostConnections, launch: Launch, settings: WorkerSettings, directory: Path) -> ProfiledJob:
-    """Brings a job's captures home. Call it once the devices are unlocked: exporting needs none."""
+    """Copies a job's captures from its hosts into `directory`. Unlock the devices first: exporting needs none."""
     kernel_types = [case.kernel_type for case in launch.cases]
     job = ProfiledJob(
         directory, len(launch.ranks), settings.profiled_calls, not launch.failure, kernel_types, launch.attempts
@@ -94,10 +99,14 @@ def capture_findings(job: ProfiledJob) -> list[Finding]:
 
 
 def attributed(job: ProfiledJob, findings: list[Finding]) -> list[Attempt]:
-    """The attempts that waited for the capture. Those that it cannot give a time are marked for another try."""
+    """Returns the job's profiled attempts with their times filled in from the captures.
+
+    An attempt that gets no time has the status `missing`, and is marked for a retry.
+    """
     attempts = list(_attribute(job))
     errors = [finding for finding in findings if finding.severity == "error"]
-    # A crash or a dropped row explains a faulty capture, and the markers have told whom it hit. Otherwise, trust none.
+    # A crash or a dropped row explains a failed check, and the markers show which cases it affected. If nothing
+    # explains the failure, any time could be wrong, so all are rejected.
     if errors and job.finished and all(attempt.status == "ok" for attempt in attempts):
         return [_failed(attempt, f"the capture failed a check: {errors[0].message}") for attempt in attempts]
     return attempts

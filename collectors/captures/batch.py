@@ -31,14 +31,17 @@ _DUPLICATE = r"(Aiv|Aicpu)Kernel$|^hcom_.*(Aiv|Aicpu)Kernel"
 
 @dataclass(frozen=True)
 class Text:
-    """A column as its distinct values and a code for each row, so that each value is cleaned and tested once."""
+    """A dictionary-encoded text column, so that each distinct value is cleaned and tested only once."""
 
     values: pa.Array
     codes: NDArray[np.int32]
 
     @classmethod
     def of(cls, cells: pa.Array | None, rows: int, keep_missing: bool = False) -> "Text":
-        """Without quotes and padding, and with N/A as empty text. A column that is absent is `rows` empty cells."""
+        """Encodes a column, stripping quotes and padding. N/A becomes empty text, unless `keep_missing` is set.
+
+        If the file lacks the column, `cells` is None and the result is `rows` empty cells.
+        """
         if cells is None:
             return cls(pa.array([""]), np.zeros(rows, np.int32))
         encoded = pc.dictionary_encode(cells)
@@ -57,7 +60,11 @@ class Text:
 
 @dataclass(frozen=True)
 class Batch:
-    """Ids and `start_ns` are -1 where the file has none, and counters NaN. `blanked` counts impossible counters."""
+    """Consecutive kernel rows of a capture, as columns.
+
+    Missing ids and start times are -1, and missing counters are NaN. `duplicate` marks the rows whose time is already
+    in a collective's own row. `blanked` counts, for each counter, the impossible values that were set to NaN.
+    """
 
     text: Mapping[str, Text]
     integers: Mapping[str, NDArray[np.int64]]
@@ -94,7 +101,10 @@ def _integers(cells: pa.Array | None, rows: int) -> NDArray[np.int64]:
 
 
 def _floats(cells: pa.Array) -> Floats:
-    """Missing values become NaN. A NaN in the file is no value that a counter can have, so it becomes infinity."""
+    """Converts a counter's column, with NaN for its missing values.
+
+    A NaN in the file itself becomes infinity, so that it is later counted as impossible and not as missing.
+    """
     values: Floats = cells.to_numpy(zero_copy_only=False, writable=True)
     if np.count_nonzero(np.isnan(values)) > cells.null_count:
         values[pc.fill_null(pc.is_nan(cells), False).to_numpy(zero_copy_only=False)] = np.inf

@@ -11,12 +11,13 @@ from opledger.collectors.captures.layout import Capture
 from opledger.collectors.captures.sheets import Unreadable
 from opledger.collectors.captures.timeline import events, mapping, read_json
 
+# The profiler's value for an unknown rank: -1 as an unsigned 32-bit integer.
 _NO_RANK = 2**32 - 1
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """One collective. Zero and empty mean that the capture does not say."""
+    """The size and the members of one collective call. A field is zero or empty if the capture does not record it."""
 
     count: int = 0
     dtype: str = ""
@@ -32,12 +33,15 @@ class _Recorded:
     name: str
     transfer: Transfer
     group: str
-    # The ranks that this one exchanged data with, itself included. In a ring they are only part of the group.
+    # How many ranks this one exchanged data with, itself included. In a ring they are only part of the group.
     peers: int = 0
 
 
 def read_transfers(capture: Capture, world_size: int | None = None) -> dict[str, Transfer]:
-    """By kernel name, from the database, else the timeline, else communication.json."""
+    """Maps each collective's kernel name to its transfer.
+
+    The source is the first of these that records any: the database, the timeline, communication.json.
+    """
     metadata = read_json(capture.sidecar("profiler_metadata.json"))
     recorded: list[_Recorded] = []
     if capture.database:
@@ -52,7 +56,7 @@ def read_transfers(capture: Capture, world_size: int | None = None) -> dict[str,
 
 
 def _by_name(transfers: Iterable[tuple[str, Transfer]]) -> dict[str, Transfer]:
-    """A name that stands for two different transfers says nothing about either."""
+    """Indexes transfers by name. A name that is used for two different transfers gets an empty one."""
     found: dict[str, Transfer] = {}
     for name, transfer in transfers:
         if found.setdefault(name, transfer) != transfer:
@@ -61,7 +65,11 @@ def _by_name(transfers: Iterable[tuple[str, Transfer]]) -> dict[str, Transfer]:
 
 
 def _with_members(record: _Recorded, groups: dict[str, Any], world_size: int) -> Transfer:
-    """A capture numbers ranks within their group, so the members are known only from a list or by elimination."""
+    """Fills in the global ranks of a transfer's group, where they can be known.
+
+    A capture numbers ranks within their group. The global ranks are known only if the metadata lists them, or if the
+    group is as large as the whole job.
+    """
     transfer = record.transfer
     listed = mapping(groups.get(record.group)).get("global_ranks")
     if isinstance(listed, list) and listed and all(isinstance(rank, int) for rank in listed):
@@ -73,7 +81,7 @@ def _with_members(record: _Recorded, groups: dict[str, Any], world_size: int) ->
 
 
 def _whole(value: object) -> int:
-    """The profiler writes an unknown number as -1, or as that in unsigned bits."""
+    """Returns a plausible positive count, or else 0. The profiler writes an unknown one as -1, signed or unsigned."""
     return value if isinstance(value, int) and 0 < value < 2**40 and value != _NO_RANK else 0
 
 
@@ -117,7 +125,7 @@ def _in_timeline(capture: Capture) -> Iterator[_Recorded]:
             found.append((name, transfer, _lane(event)))
         else:
             ends.update(args[end] for end in ("src rank", "dst rank") if args.get(end) == 0 or _whole(args.get(end)))
-    # A transfer between two ranks does not name its group, so it tells only where there is one group.
+    # An event between two ranks does not name its group, so peers can be counted only if there is just one group.
     peers = len(ends) if len(groups) == 1 else 0
     return (_Recorded(name, transfer, groups.get(lane, ""), peers) for name, transfer, lane in found)
 

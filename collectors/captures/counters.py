@@ -27,14 +27,17 @@ COUNTERS = (
 
 # Other chips and metric groups have other counters.
 _COUNTER = re.compile(r"ai[cv]_.*|.*(_time\(us\)|_ratio|_rate|_cycles|_fops|_bw\(gb/s\)|_utilization\(%\)|_bound)")
-# Counters and the task timer have different clocks and windows, so a sound counter may overshoot a little.
+# The factor by which a counter may exceed its natural limit, such as the kernel's duration or a ratio of 1, before it
+# is blanked. Counters and the task timer have different clocks and windows, so sound values overshoot a little.
 _SLACK = 1.25
+# A further allowance on the duration, which matters for very short kernels.
 _SLACK_US = 5.0
-_MAX_CYCLES_PER_US = 256 * 4000  # more cores and MHz than any chip has
+# The limit for cycle counters: 256 cores at 4,000 MHz, which is more than any chip has.
+_MAX_CYCLES_PER_US = 256 * 4000
 
 
 def counter_name(header: str) -> str | None:
-    """The profiler's spelling of a column that is a counter."""
+    """Normalises a counter's column header to the profiler's spelling. Returns None for any other column."""
     name = re.sub(r"\s+", "_", re.sub(r"\s+\(", "(", header.lower()))
     is_counter = _COUNTER.fullmatch(name) and not re.match(r"(task_)?(start|wait)_time", name)
     return name.replace("gb/s", "GB/s") if is_counter else None

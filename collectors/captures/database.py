@@ -1,4 +1,4 @@
-"""A capture's SQLite database, opened so that nothing beside it changes, and the kernels in it."""
+"""Reading the kernels in a capture's SQLite database, without writing to the capture's directory."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -42,18 +42,18 @@ class CaptureDatabase:
     connection: sqlite3.Connection
 
     def columns(self, table: str) -> list[str]:
-        """Empty for a table that does not exist."""
+        """A table's column names, or an empty list if there is no such table."""
         return [name for (name,) in self.rows("SELECT name FROM pragma_table_info(?)", [table])]
 
     def rows(self, query: str, values: Sequence[object] = ()) -> list[Any]:
         return self.connection.execute(query, values).fetchall()
 
     def column(self, table: str, name: str) -> str:
-        """SQL for a column that older schemas lack."""
+        """SQL that selects a column, or NULL if this version of the schema lacks it."""
         return f"{table}.{name}" if name in self.columns(table) else "NULL"
 
     def text(self, table: str, name: str) -> str:
-        """SQL for the string that a column refers to."""
+        """SQL that looks up a column's string id in STRING_IDS, and gives empty text if there is none."""
         return f"COALESCE((SELECT value FROM STRING_IDS WHERE id = {self.column(table, name)}), '')"
 
 
@@ -89,7 +89,8 @@ def _compute_query(database: CaptureDatabase, counters: bool) -> str:
     selected = [f"{sql} AS {name}" for name, sql in text.items()] + [f"pmu.{quoted(name)}" for name in pivot]
     averages = "".join(f", {sql} AS {quoted(name)}" for name, sql in pivot.items())
     pmu = f"LEFT JOIN (SELECT globalTaskId AS task{averages} FROM TASK_PMU_INFO GROUP BY 1) AS pmu"
-    # A graph's replays share one id. Each is a row of TASK, and joining more than one description would multiply them.
+    # Each replay of a graph's kernel is a row of TASK, and all share one globalTaskId. Only the first row of
+    # COMPUTE_TASK_INFO with that id is joined, because joining them all would count each replay several times.
     return f"""
         SELECT {", ".join(selected)}, TASK.deviceId AS device_id, TASK.streamId AS stream_id, TASK.taskId AS task_id,
                TASK.startNs AS start_ns, (TASK.endNs - TASK.startNs) / 1000.0 AS duration_us

@@ -26,15 +26,18 @@ _COLLECTIVE_TYPE = re.compile(r"hcom_[A-Za-z0-9]+_")
 
 
 class Key(NamedTuple):
+    """What the kernel rows of one group have in common."""
+
     kernel_type: str
-    # Only for a kernel without a type.
+    # Empty unless the kernel has no type.
     name: str
     # The cells of TENSOR_COLUMNS.
     tensors: tuple[str, ...]
+    # Whether a collective's own row already holds the time of these rows.
     duplicate: bool
     # Rows that took no time are kept apart, so that they cannot pull a median down.
     instant: bool
-    # Only for a collective.
+    # None unless the kernel is a collective.
     transfer: Transfer | None
 
 
@@ -54,9 +57,11 @@ class Group:
 
 @dataclass
 class Summary:
+    """A capture's kernel groups and devices. `blanked` counts each counter's impossible values."""
+
     groups: list[Group] = field(default_factory=list)
     devices: set[int] = field(default_factory=set)
-    # The earliest and latest start, duplicates aside; empty without timestamps.
+    # The earliest and latest start of the rows that are not duplicates. It is empty if the capture has no timestamps.
     span_ns: tuple[int, ...] = ()
     blanked: Counter[str] = field(default_factory=Counter)
 
@@ -71,14 +76,18 @@ def summarise_batches(batches: Iterable[Batch]) -> Summary:
 
 @dataclass(frozen=True)
 class _Reduced:
-    """One batch. `codes` gives each row's place in `keys`, and the other lists and `counters` follow `keys`."""
+    """One batch after grouping, ready to be merged with the others.
+
+    `codes` and `duration_us` have an entry for each row, and a code is an index into `keys`. `cores`, `states` and the
+    arrays in `counters` have an entry for each key.
+    """
 
     keys: list[Key]
     cores: list[str]
     states: list[str]
     codes: Indices
     duration_us: Floats
-    # For each counter, its sums above its counts.
+    # For each counter, an array of two rows: the sum of its values for each key, and the number of those values.
     counters: dict[str, Floats]
     summary: Summary
 
@@ -120,14 +129,18 @@ def _labels(
     duplicate: NDArray[np.bool_],
     transfer_of: TransferOf,
 ) -> tuple[list[tuple[str, str, Transfer | None]], Indices]:
-    """What a row's name adds to its key: a type, a name and a transfer. For most rows that is nothing."""
+    """Derives from each row's name the parts of its key that no other column gives.
+
+    Returns the distinct (type, name, transfer) labels, and each row's index into them. Only collectives and kernels
+    without a type need a label, so most rows get the empty one.
+    """
     labels: dict[tuple[str, str, Transfer | None], int] = {("", "", None): 0}
     codes = np.zeros(len(untyped), np.intp)
     for rows, is_collective in ((untyped & (~collective | duplicate), False), (collective & ~duplicate, True)):
         used, inverse = np.unique(names.codes[rows], return_inverse=True)
         found = []
         for name in names.values.take(used).to_pylist():
-            # At level 0 a collective has no type, but its name begins with one.
+            # At profiler level 0 a collective has no type, but its name begins with one.
             typed = _COLLECTIVE_TYPE.match(name) if is_collective else None
             label = (typed[0] if typed else "", "" if typed else name, transfer_of(name) if is_collective else None)
             found.append(labels.setdefault(label, len(labels)))
@@ -136,7 +149,7 @@ def _labels(
 
 
 def _factorise(columns: list[NDArray[np.generic]]) -> tuple[Indices, Indices]:
-    """A code for each distinct combination of the columns' values, and the first row that has it."""
+    """Numbers the distinct combinations of the columns' values. Returns each row's code, and each code's first row."""
     packed = np.column_stack(columns).astype(np.int32, copy=False)
     rows, width = packed.shape
     encoded = pc.dictionary_encode(pa.Array.from_buffers(pa.binary(4 * width), rows, [None, pa.py_buffer(packed)]))

@@ -14,7 +14,10 @@ _ROUNDING_NS = 2
 
 @dataclass(frozen=True)
 class Identity:
-    """Duplicate rows of collectives are left out, because the CSV and the database keep different ones."""
+    """A capture's fingerprint, by which an import recognises one that it has already recorded.
+
+    The rows that duplicate a collective's time are left out, because the CSV and the database keep different ones.
+    """
 
     # A digest of how often each kernel ran with which inputs.
     kernels: str

@@ -27,7 +27,7 @@ HEADERS = {
     "output_dtypes": "Output Data Types",
     "output_formats": "Output Formats",
 }
-# A timer that wrapped around or never stopped gives far more than this.
+# A duration above one day is refused as damage. A timer that wrapped around or never stopped gives far more.
 MAX_DURATION_US = 24 * 3600e6
 
 _TYPES = {
@@ -86,7 +86,10 @@ def read_block(block: Block) -> Batch:
 
 
 def _nanoseconds(cells: pa.Array) -> pa.Array:
-    """Through decimals, because float64 resolves only 0.25 us at today's date. Null where there is no time."""
+    """Converts timestamps from text in microseconds to integer nanoseconds, with -1 where there is none.
+
+    It parses them as decimals, because float64 resolves only 0.25 us at today's distance from the epoch.
+    """
     cells = pc.ascii_trim_whitespace(cells)
     try:
         decimals = pc.cast(cells, _MICROSECONDS, safe=False)

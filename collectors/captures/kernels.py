@@ -27,7 +27,7 @@ def read_kernels(capture: Capture) -> pa.Table:
 
 
 def map_kernels(capture: Capture, work: Callable[[Batch], _Result]) -> Iterator[_Result]:
-    """`work` on each batch of kernels, in the file's order. It may run on several threads at once."""
+    """Applies `work` to each batch of kernels, possibly on several threads. Yields the results in the file's order."""
     table = capture.kernel_table
     if table.missing_slices:
         missing = ", ".join(map(str, table.missing_slices[:10]))

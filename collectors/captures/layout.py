@@ -20,7 +20,11 @@ _EXPORTED = re.compile(r"(?P<kind>.+?)(?P<part>(_\d{1,10})*)(_slice_(?P<slice>\d
 
 @dataclass(frozen=True)
 class Export:
-    """The files of one table: the slices of its newest export, in order."""
+    """The files that hold one table or timeline.
+
+    `files` are the slices of its newest export, in order. `superseded` are the files of earlier exports, and
+    `missing_slices` are the numbers of the slices that the newest lacks.
+    """
 
     files: tuple[Path, ...] = ()
     superseded: tuple[Path, ...] = ()
@@ -29,7 +33,11 @@ class Export:
 
 @dataclass(frozen=True)
 class Capture:
-    """One process's profile. `only` is set when the user named a file: its kernels are then the only ones read."""
+    """The files that a profiler wrote for one process.
+
+    `outputs` are the folders with its exported tables. `only` is set if the capture is a single file, such as one that
+    the user named, and kernels are then read from that table alone.
+    """
 
     root: Path
     outputs: tuple[Path, ...] = ()
@@ -77,7 +85,7 @@ class Capture:
         return sorted(path for session in self.sessions for path in session.glob("mindstudio_profiler_log/*.log"))
 
     def sidecar(self, pattern: str) -> Path | None:
-        """A file that torch_npu.profiler writes beside its tables."""
+        """Finds a file that torch_npu.profiler writes beside its tables, by a glob pattern."""
         folders = (*self.outputs, self.root) if self.outputs else ()
         return next((path for folder in folders for path in sorted(folder.glob(pattern))), None)
 
@@ -140,7 +148,11 @@ def _capture(root: Path) -> Capture:
 
 
 def _loose(folder: Path) -> Iterator[Capture]:
-    """Files that were copied out of their capture. One table goes with the files beside it; several stand alone."""
+    """Yields the captures among files that were copied out of their profiler's directory into `folder`.
+
+    If there is at most one kernel table and one database, they form one capture with the files beside them. Otherwise
+    each is a capture of its own.
+    """
     tables = [path for path in _files(folder, ".csv") if any(kind in path.name.lower() for kind in _KERNEL_KINDS)]
     databases = sorted(path for pattern in _DATABASES for path in folder.glob(pattern))
     together = Capture(folder, (folder,), (folder,))
@@ -178,7 +190,11 @@ def _slice(path: Path) -> int:
 
 
 def _newest(paths: Iterable[Path]) -> Export:
-    """Exporting again leaves the earlier files in place, and the slices of one export may differ in their times."""
+    """Picks the newest export from among the files of one table.
+
+    Exporting again leaves the earlier files in place, and the slices of one export may have different timestamps. So
+    the files are taken in order of time, and a slice number that repeats marks the start of a newer export.
+    """
     by_part: dict[tuple[Path, str], list[Path]] = defaultdict(list)
     for path in sorted(paths, key=lambda path: (_parts(path)["time"], _slice(path), path.name)):
         by_part[path.parent, _parts(path)["part"]].append(path)

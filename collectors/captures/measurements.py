@@ -1,4 +1,4 @@
-"""A group of kernels as a measurement: publishable, or kept with the reason why not."""
+"""Turning a group of kernels into a measurement, which is either publishable or carries the reason why it is not."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -41,6 +41,7 @@ def to_measurement(group: Group, grid: Sequence[int], measured_at_ns: int, place
 
 
 def _kernel(key: Key) -> tuple[Case, str]:
+    """Returns a compute kernel's case, and the reason why it cannot be published, which is empty if it can."""
     attrs = {"name": key.name} if key.name else {}
     try:
         case = Case.of(key.kernel_type, _specs(*key.tensors[:3]), _specs(*key.tensors[3:]), attrs)
@@ -61,6 +62,7 @@ def _kernel(key: Key) -> tuple[Case, str]:
 
 
 def _collective(key: Key, transfer: Transfer, grid: Sequence[int]) -> tuple[Case, str]:
+    """Returns a collective's case, and the reason why it cannot be published, which is empty if it can."""
     op, dtype = OPS.get(key.kernel_type), dtype_name(transfer.dtype)
     # HCCL's count is one rank's input, or its output for reduce_scatter: what `message_bytes` means too.
     # An all-to-all has a count for each peer, and the capture does not say which one it recorded.

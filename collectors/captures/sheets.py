@@ -17,12 +17,14 @@ import pyarrow.csv as pacsv
 
 from opledger.core.errors import InputError
 
+# How much of a file one thread reads at a time. Memory use grows with this times the number of threads.
 BLOCK_BYTES = 16 * 2**20
 MISSING = ("", "N/A", "NA", "n/a")
 
 _MAX_THREADS = 8
 # Parsing is twice as quick in pieces that fit the processor's cache.
 _PARSE_BYTES = 2**19
+# How many lines at the start of a file are searched for its header.
 _MAX_TITLE_LINES = 20
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _SYNONYMS = {
@@ -61,7 +63,7 @@ def require_content(path: Path) -> None:
 
 @lru_cache(maxsize=1024)
 def column_key(header: str) -> str:
-    """One name for a column in every dialect, letter case and spacing."""
+    """Normalises a header, so that a column has the same key in every dialect, letter case and spacing."""
     key = re.sub(r"[\s_]", "", header).lower()
     return _SYNONYMS.get(key, key)
 
@@ -78,6 +80,8 @@ def to_numbers(cells: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A CSV file whose header has been read. Its rows begin at the byte `body_offset`."""
+
     path: Path
     headers: tuple[str, ...]
     delimiter: str
@@ -85,7 +89,7 @@ class Sheet:
 
     @classmethod
     def open(cls, path: Path, wanted: Iterable[str] = ()) -> "Sheet":
-        """The header is the first line that has a `wanted` column, or else the file's first line."""
+        """Finds a file's delimiter and header: the first line that has a `wanted` column, or else its first line."""
         require_content(path)
         keys = {column_key(name) for name in wanted}
         candidates, offset = [], 0
@@ -104,7 +108,7 @@ class Sheet:
         return next((sheet for sheet in candidates if keys & set(map(column_key, sheet.headers))), candidates[0])
 
     def find(self, name: str) -> str | None:
-        """This file's spelling of a column."""
+        """This file's spelling of a column, or None if it has no such column."""
         found = [header for header in self.headers if column_key(header) == column_key(name)]
         if len(found) > 1:
             raise Unreadable(self.path, f"columns {' and '.join(found)} mean the same; remove one")
@@ -123,14 +127,14 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Block:
-    """Whole lines of a sheet."""
+    """A byte range of a sheet that holds whole lines, and so can be parsed on its own."""
 
     sheet: Sheet
     start: int
     end: int
 
     def read(self, types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
-        """The named columns. A float64 column follows `to_numbers`."""
+        """Parses the columns named in `types`. In a float64 column, a missing value is null and other text is NaN."""
         try:
             return self._parse(types)
         except pa.ArrowInvalid:
@@ -181,7 +185,10 @@ def _skip_blank(row: pacsv.InvalidRow) -> str:
 
 
 def map_blocks(work: Callable[[Block], _Result], sheets: Sequence[Sheet]) -> Iterator[_Result]:
-    """`work` on every block, in order. Only a few blocks are in memory at a time."""
+    """Applies `work` to every block in a thread pool, and yields the results in order.
+
+    Only a few blocks are in memory at a time.
+    """
     threads = min(pa.cpu_count(), _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[_Result]] = deque()

@@ -1,4 +1,4 @@
-"""Whether a capture is whole and its files agree. Every check asks this, and every import."""
+"""Checks that a capture is complete and that its files agree. They apply whatever the check profile says."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +14,14 @@ from opledger.collectors.captures.sheets import Sheet, Unreadable
 from opledger.collectors.captures.timeline import read_json
 from opledger.core.finding import Finding, Severity
 
-# Times have three decimals, and the exporter writes totals with fewer digits in some versions.
+# Two totals may differ by this much for each call and still agree, because times are rounded to three decimals.
 _ROUNDING_US = 0.002
+# They may also differ by this fraction, because some versions of the exporter write totals with fewer digits.
 _RELATIVE = 1e-4
 
 
 def guarded(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """A damaged file is one finding, and the other checks still run."""
+    """Runs a check, and turns a damaged file into an error finding so that the other checks still run."""
     try:
         yield from findings()
     except Unreadable as error:
@@ -63,7 +64,7 @@ def kernel_findings(capture: Capture, summary: Summary) -> Iterator[Finding]:
 
 @dataclass
 class _Totals:
-    """By kernel type."""
+    """The number of calls and the total time of each kernel type."""
 
     counts: Counter[str] = field(default_factory=Counter)
     times_us: dict[str, float] = field(default_factory=dict)
@@ -90,7 +91,10 @@ class _Totals:
 
 
 def against_statistics(capture: Capture, summary: Summary) -> Iterator[Finding]:
-    """The exporter sums its kernels on its own, so a row lost from the kernel table shows here."""
+    """Compares each kernel type's calls and total time with the exporter's own statistics tables.
+
+    The exporter computes those separately, so a row that was lost from the kernel table shows as a difference.
+    """
     # communication_statistic only warns: no recorded capture shows how exactly it follows op_summary.
     tables: tuple[tuple[str, bool, Severity], ...] = (
         ("op_statistic", False, "error"),

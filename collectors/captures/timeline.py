@@ -11,7 +11,10 @@ from opledger.collectors.captures.sheets import Unreadable, require_content
 
 
 def events(path: Path) -> Iterator[dict[str, Any]]:
-    """The events of a bare array, or of `traceEvents`. Fractions are Decimal, so a numeric `ts` keeps its digits."""
+    """Streams the events of a Chrome trace, which is a bare array or an object with `traceEvents`.
+
+    Fractions are read as Decimal, so that a numeric `ts` keeps all of its digits.
+    """
     require_content(path)
     with path.open("rb") as file:
         prefix = "traceEvents.item" if file.read(256).lstrip().startswith(b"{") else "item"
@@ -35,5 +38,5 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 
 def mapping(value: object) -> dict[str, Any]:
-    """`value` if it is a JSON object. Versions differ in what they write, and anything else says nothing to us."""
+    """Returns `value` if it is a JSON object, or else an empty one. Profiler versions differ in what they write."""
     return value if isinstance(value, dict) else {}

@@ -1,4 +1,7 @@
-"""The objects under a store's URL. Errors leave here in our own words, because a library's may quote a secret."""
+"""Access to the S3 objects under a store's URL.
+
+The libraries' errors are replaced with our own, because their messages may quote a secret.
+"""
 
 import logging
 import os
@@ -21,8 +24,12 @@ from opledger.storage.store import StoreUnreachable, WriteConflict
 
 _Item = TypeVar("_Item")
 
+# Timeouts are in seconds. botocore's own retries are off, because s3fs retries already.
 _CONFIG = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
-_ATTEMPTS, _TRANSFERS = 3, 8
+# How many times s3fs tries a request before the error reaches us.
+_ATTEMPTS = 3
+# How many files are transferred at a time.
+_TRANSFERS = 8
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
@@ -34,7 +41,7 @@ class Entry:
 
 
 class Bucket:
-    """Names are relative to the store. A missing object raises FileNotFoundError."""
+    """The objects of one store, by names relative to its URL. Reading a missing one raises FileNotFoundError."""
 
     def __init__(self, url: str) -> None:
         self.url, self._root, self._server = url, url.removeprefix("s3://"), "its server"
@@ -61,7 +68,11 @@ class Bucket:
         self.identity = f"{self._server}{address.path.rstrip('/')}/{self._root}"
 
     def list(self, prefix: str) -> dict[str, Entry]:
-        """Leaves out folders' markers and hidden names. So no name leads out of a directory."""
+        """Lists the objects whose names start with `prefix`.
+
+        Folder markers and names with a part that starts with a dot are left out. That excludes `..`, so the names are
+        safe to use as local paths.
+        """
         with self._explained():
             found = self._fs.find(self._root, prefix=prefix, detail=True)
         named = ((key.removeprefix(f"{self._root}/"), info) for key, info in found.items())
@@ -84,13 +95,16 @@ class Bucket:
             self._fs.put_file(str(path), self._key(name))
 
     def write(self, name: str, content: bytes, **condition: str) -> str:
-        """Returns the new ETag."""
+        """Writes an object and returns its new ETag."""
         with self._explained():
             answer = self._fs.pipe_file(self._key(name), content, **condition) or self._fs.info(self._key(name))
         return str(answer["ETag"]).strip('"')
 
     def swap(self, name: str, content: bytes, etag: str | None) -> str:
-        """Replaces the version with that ETag, or creates the object if `etag` is None. Raises WriteConflict."""
+        """Writes an object by compare-and-swap, and returns its new ETag.
+
+        Raises WriteConflict unless the object still has `etag` or, if that is None, does not exist yet.
+        """
         try:
             return self.write(name, content, **({"IfMatch": f'"{etag}"'} if etag else {"mode": "create"}))
         except FileNotFoundError:
@@ -108,7 +122,10 @@ class Bucket:
         in_parallel(one, names)
 
     def require_conditional_writes(self) -> None:
-        """Some servers accept the conditions and ignore them. There, publishers would undo each other unnoticed."""
+        """Tests on a scratch object that the server enforces conditional writes, and raises InputError if not.
+
+        Some servers accept the conditions and ignore them. There, publishers would overwrite each other unnoticed.
+        """
         name = f"snapshots/.probe-{uuid4().hex}"
         first = self.write(name, b"first")
         try:
@@ -168,7 +185,10 @@ class Bucket:
 
 
 def _session(environment: Mapping[str, str]) -> AioSession:
-    """Without other credentials, botocore would ask the cloud's metadata address, wherever this machine is."""
+    """A session that does not ask the EC2 metadata service for credentials, unless the environment opts in.
+
+    By default botocore asks it whenever it finds no other credentials, even on a machine outside the cloud.
+    """
     session = AioSession()
     if environment.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")
@@ -176,6 +196,6 @@ def _session(environment: Mapping[str, str]) -> AioSession:
 
 
 def in_parallel(transfer: Callable[[_Item], object], items: Iterable[_Item]) -> None:
-    """The first failure cancels the transfers that have not begun."""
+    """Calls `transfer` on each item in a thread pool. A failure cancels the transfers that have not begun."""
     with ThreadPoolExecutor(_TRANSFERS) as pool:
         list(pool.map(transfer, items))

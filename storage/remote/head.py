@@ -1,4 +1,7 @@
-"""A bucket's snapshots, and the one object that says which is current. That changes only by a conditional write."""
+"""A bucket's snapshots, and its head: the object that names the current one.
+
+The head changes only by compare-and-swap, so of two publishers that race, one fails and learns of the other.
+"""
 
 import hashlib
 import json
@@ -17,13 +20,17 @@ from opledger.storage.store import History, Store, WriteConflict
 log = logging.getLogger(__name__)
 
 _HEAD = "snapshots/head.json"
-# A snapshot that no head names may be one that a publisher is still uploading.
+# Files of a snapshot that the head does not list are deleted only at this age, since a publisher may be uploading it.
 _ABANDONED_AFTER_S = 86400
 
 
 @dataclass(frozen=True)
 class Head:
-    """`revision` is new in every write, so an ETag never comes round again."""
+    """The content of head.json, and the ETag with which it was read.
+
+    `revision` is random and new in every write, so an ETag never recurs and a swap cannot miss a change that was
+    undone.
+    """
 
     current: str | None = None
     history: History = field(default_factory=list)
@@ -59,7 +66,10 @@ class BucketSnapshots:
         return None
 
     def follow(self, head: Head, store: Store) -> None:
-        """Makes a working copy's snapshots those of `head`. If the current one is damaged, its link leads nowhere."""
+        """Makes a working copy's snapshots match `head`, downloading those that it lacks.
+
+        A damaged snapshot is skipped. If that is the current one, the `database` link is left dangling.
+        """
         for name in snapshots.names(head.history):
             try:
                 if not (store.snapshots / name).exists():
@@ -75,9 +85,12 @@ class BucketSnapshots:
             (store.snapshots / "history.json").unlink(missing_ok=True)
 
     def advance(self, seen: Head, current: str, history: History, store: Store) -> Head:
-        """Replaces the head, provided that it is still `seen`."""
+        """Uploads the snapshot `current` and makes the head name it. Returns the new head.
+
+        Raises WriteConflict if the head is no longer `seen`.
+        """
         self._bucket.require_conditional_writes()
-        # Publishing replaces what is under database/, and only a store that has had a snapshot owns that.
+        # Publishing overwrites database/. If the store has never had a snapshot, the files there are someone else's.
         if not seen.current and self._bucket.list("database/") and not self._bucket.list("snapshots/"):
             raise InputError(f"{self._bucket.url}/database must be opledger's own; move it away, and import it")
         self._upload(current, store)
@@ -86,12 +99,12 @@ class BucketSnapshots:
         try:
             head = Head(current, history, revision, self._bucket.swap(_HEAD, json.dumps(record).encode(), seen.etag))
         except WriteConflict:
-            # A write whose answer was lost is sent again, and then meets itself.
+            # A write whose response was lost is retried, and then conflicts with its own first try. That is a success.
             if (head := self.read_head()).revision != revision:
                 raise
         try:
             self._remove_pruned(seen, head)
-            self._settle(store)
+            self._mirror_current(store)
         except (OpledgerError, FileNotFoundError) as error:
             log.warning("snapshot %s is current, but the copy of it under database/ may lag: %s", current, error)
         return head
@@ -103,7 +116,7 @@ class BucketSnapshots:
             snapshots.seal(database, name, files, store.snapshots / name)
 
     def _upload(self, name: str, store: Store) -> None:
-        """Sends what the bucket lacks of a snapshot, or holds damaged, if this machine has it intact."""
+        """Uploads a snapshot's files that are missing or different in the bucket, if the local copy is intact."""
         directory, listed = store.snapshots / name, self._bucket.list(f"snapshots/{name}/")
 
         def send(path: Path) -> None:
@@ -125,8 +138,12 @@ class BucketSnapshots:
                 if name in pruned or time.time() - entry.modified_at > _ABANDONED_AFTER_S
             )
 
-    def _settle(self, store: Store) -> None:
-        """Makes database/ a copy of the current snapshot. Whoever finishes last finds the head unchanged."""
+    def _mirror_current(self, store: Store) -> None:
+        """Makes database/ a copy of the current snapshot.
+
+        It repeats until the head has not changed during a copy, so the last of several publishers leaves the right
+        files.
+        """
         done = Head()
         while (head := self.read_head()).current and head.revision != done.revision:
             # One machine may have pruned this snapshot just as another published it again.

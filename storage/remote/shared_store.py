@@ -1,4 +1,4 @@
-"""A store in a bucket. Commands work on this machine's copy of it, which also carries them through an outage."""
+"""A store in a bucket. Commands work on this machine's copy of it, so they can go on during an outage."""
 
 import hashlib
 import logging
@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class SharedStore(Store):
-    """Its one dataclass field is `root`. Prefect records a parameter's fields, and the client holds credentials."""
+    """A store whose `root` is a local working copy that is synchronised with a bucket.
+
+    The bucket's client is deliberately no dataclass field: Prefect records a parameter's fields, and the client holds
+    credentials.
+    """
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket(url)
@@ -52,7 +56,8 @@ class SharedStore(Store):
                 raise
             if not self._retry_at:
                 log.warning("%s", error)
-            # Devices idle while a server hangs. This keeps that to a tenth of their time.
+            # Devices idle while a server hangs. Backing off for nine times as long as this try took keeps that to a
+            # tenth of their time.
             self._retry_at = started + 10 * (time.monotonic() - started)
             return False
         return True
@@ -110,6 +115,7 @@ class SharedStore(Store):
 
     @contextmanager
     def _naming_unsent(self) -> Iterator[None]:
+        """Adds to a StoreUnreachable error how many files still wait to be uploaded, and where they are."""
         try:
             yield
         except StoreUnreachable as error:

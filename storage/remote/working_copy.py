@@ -24,14 +24,18 @@ _PLANS = ("plan.json", "reserve.json")
 
 
 class _Synced(NamedTuple):
-    """What a file was on both sides when they last agreed."""
+    """A file's state when it was last synchronised: its ETag in the bucket, and its local size and mtime."""
 
     etag: str
     stamp: str | None
 
 
 class WorkingCopy:
-    """The bucket wins a disagreement, and the file that loses is set aside. Only pruned captures are deleted."""
+    """A local directory that is synchronised with a bucket in both directions.
+
+    In a conflict the bucket's version wins, and the local file moves to `set-aside/`. The only local files that are
+    ever deleted are captures that were pruned from the bucket.
+    """
 
     def __init__(self, root: Path, bucket: Bucket) -> None:
         self._root, self._bucket = root, bucket
@@ -60,7 +64,10 @@ class WorkingCopy:
 
     @contextmanager
     def _syncing(self) -> Iterator[None]:
-        """Every command on this machine uses the same working copy, so its record is read afresh under a lock."""
+        """Locks the working copy, loads the record of synchronised files, and saves it afterwards.
+
+        The record is read each time, because every command on this machine uses the same working copy.
+        """
         path = self._root / ".synced.json"
         with locked(self._root / ".sync.lock"):
             recorded = json.loads(path.read_bytes()) if path.exists() else {}
@@ -73,10 +80,11 @@ class WorkingCopy:
                     write_json(path, self._synced)
 
     def _waiting(self) -> list[list[str]]:
-        """What the bucket lacks, in batches that go up one after another."""
+        """The names of the files to upload, in batches that must be sent in order."""
         state = cache(self._state)
         rules, runs = ([name for name in self._walk(area) if self._changed(name)] for area in ("rules/", "runs/"))
-        # Looked for after the manifests, which they precede. A part that changed here is damaged, not new.
+        # A run writes its ledger parts before it updates its manifest, so listing the parts second misses none that a
+        # listed manifest counts. Parts are immutable: one that changed here is damaged, and is not sent again.
         parts = [name for name in self._walk("measurements/") if name not in self._synced]
         # A journal grows with every case, and a capture may be half written, so they wait for the run's end.
         runs = [name for name in runs if not _is_bulky(name) or state(_run_of(name)) not in (None, "running")]
@@ -125,6 +133,7 @@ class WorkingCopy:
                     raise
 
     def _take(self, listed: dict[str, Entry]) -> None:
+        """Downloads the listed objects that are missing or stale here, and marks new runs as another machine's."""
         wanted = [name for name, entry in listed.items() if self._is_behind(name, entry)]
         for run in {self._root / _run_of(name) for name in wanted if name.startswith("runs/")}:
             if not run.exists() or not any(run.iterdir()):
@@ -155,7 +164,7 @@ class WorkingCopy:
         self._synced[name] = _Synced(listed[name].etag, self._stamp(name))
 
     def _drop(self, gone: list[str]) -> None:
-        """Follows removals from the bucket."""
+        """Handles the files that were removed from the bucket: captures are deleted here, and others are set aside."""
         present = [name for name in gone if (self._root / name).exists()]
         for name in filter(is_capture, present):
             (self._root / name).unlink(missing_ok=True)
@@ -183,6 +192,6 @@ def _run_of(name: str) -> str:
 
 
 def _is_bulky(name: str) -> bool:
-    """A run's plan, journal, logs and captures. Other machines fetch them only when they need them."""
+    """Whether a file is a run's plan, journal, log or capture, which other machines fetch only on demand."""
     area, *path = name.split("/")
     return area == "runs" and not (len(path) == 2 and name.endswith(".json") and path[1] not in _PLANS)

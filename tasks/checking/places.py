@@ -1,4 +1,7 @@
-"""Telling a slow card, link or rank from a real change: a change shows wherever the case is measured."""
+"""Telling a slow card, link or rank from a real change.
+
+A real change shows wherever a case is measured, and faulty hardware slows it in one place only.
+"""
 
 import statistics
 from collections import Counter, defaultdict
@@ -10,16 +13,18 @@ from opledger.core.topology import tier_of
 from opledger.tasks.checking.history import CaseHistory
 from opledger.tasks.checking.verdict import ChangeTest
 
-# One device, or a group's devices, as ranks on the grid.
+# Where a case ran: the rank of one device, or the ranks of a collective's group.
 Place = tuple[int, ...]
 
-# A place is slow when this many cases show it, and they are this share of those that could have.
-_LEAST_SLOW_CASES, _SHARE = 3, 0.25
+# A place counts as slow only if at least this many cases were slow there.
+_LEAST_SLOW_CASES = 3
+# Those cases must also be at least this fraction of the cases that could have shown the fault.
+_LEAST_SLOW_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The median that each rank of a place gave for a case."""
+    """One measurement of a case at one place. `rank_us` holds each rank's median time."""
 
     place: Place
     rank_us: tuple[float, ...]
@@ -31,6 +36,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class CaseTrials:
+    """This run's trials of one case, with the history and the test by which they are judged."""
+
     case_id: str
     trials: list[Trial]
     history: CaseHistory | None
@@ -50,7 +57,12 @@ class SlowCase:
 
 
 def slow_places(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
-    """The places that are slower than others at the same cases, and than history where there is one."""
+    """Finds the slow devices and groups by comparing the same cases across places. Returns each one's slow cases.
+
+    A case is slow at a place if its best time there is significantly above the median of its best times elsewhere, and
+    also above its history if it has one. Each case that is significantly faster there cancels a slow one, so that a
+    place that is merely noisy is not blamed.
+    """
     slow_cases: dict[Place, list[SlowCase]] = defaultdict(list)
     compared, faster = Counter[Place](), Counter[Place]()
     for case in cases:
@@ -68,7 +80,10 @@ def slow_places(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
 
 
 def slow_ranks(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
-    """The ranks that alone have slowed down, or that alone have not: the others then wait for them."""
+    """Finds the slow ranks from the times within one group, which needs no spare group. Returns each one's slow cases.
+
+    A case counts against a rank if it has a history and two or more trials, all of which single out that rank.
+    """
     slow_cases: dict[Place, list[SlowCase]] = defaultdict(list)
     compared = Counter[int]()
     for case in cases:
@@ -81,6 +96,11 @@ def slow_ranks(cases: Iterable[CaseTrials]) -> dict[Place, list[SlowCase]]:
 
 
 def _odd_rank(trial: Trial, case: CaseTrials) -> int | None:
+    """The rank that a trial singles out, if there is one.
+
+    That is the only rank that is slower than the case's history or, among three or more, the only one that is not: a
+    rank that arrives late at a collective records a normal time, while the others wait for it.
+    """
     slowed = [case.above_history(time_us) for time_us in trial.rank_us]
     if sum(slowed) == 1:
         return trial.place[slowed.index(True)]
@@ -88,15 +108,20 @@ def _odd_rank(trial: Trial, case: CaseTrials) -> int | None:
 
 
 def _enough(slow_cases: int, compared: int) -> bool:
-    return slow_cases >= max(_LEAST_SLOW_CASES, _SHARE * compared)
+    return slow_cases >= max(_LEAST_SLOW_CASES, _LEAST_SLOW_SHARE * compared)
 
 
 def avoids(place: Place, slow: Iterable[Place]) -> bool:
+    """Whether `place` is clear of the slow places. It may overlap a slow group, but not contain all of it."""
     return not any(set(each) <= set(place) for each in slow)
 
 
 def groups_like(group: Place, grid: Sequence[int], ranks: Collection[int], slow: Collection[Place]) -> list[Place]:
-    """Where to measure a group's cases, and then a second group that shares no rank with it, if there is one."""
+    """Chooses one or two groups with the size and tier of `group`, on which to measure its cases.
+
+    The first is `group` itself, unless that contains a slow place and a healthy substitute exists. The second, if there
+    is one, is a healthy spare that shares no rank with the first.
+    """
     size, tier = len(group), tier_of(group, grid)
     healthy = set(ranks).difference(*slow)
     first = group if avoids(group, slow) else group_for(size, tier, grid, healthy) or group
@@ -107,17 +132,20 @@ def groups_like(group: Place, grid: Sequence[int], ranks: Collection[int], slow:
 def narrowed(
     slow: Place, healthy: Place, grid: Sequence[int], is_slow: Callable[[Place], bool | None]
 ) -> tuple[Place, Place | None]:
-    """Bisects a slow group by putting half of it at a time into a healthy one.
+    """Locates the fault in a slow group by bisection.
 
-    Returns the fewest ranks known to hold the fault, and the mixed group to try next, if one is left. `is_slow` gives
-    None for a group that has not been tried.
+    Each step swaps half of the suspect ranks into the healthy group, and asks `is_slow` about that mixed group, which
+    answers None if it has not been measured. The search ends at one rank, or when neither half or both are slow.
+
+    Returns the smallest set of ranks known to hold the fault, and the mixed group to measure next, or None if the
+    search has ended.
     """
     suspects = slow
     while len(suspects) > 1:
         found = []
         for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
             mixed = tuple(sorted(rank if rank in half else other for rank, other in zip(slow, healthy, strict=True)))
-            # A group that lies differently on the grid takes another time anyway.
+            # A group that crosses other links takes a different time even when healthy, so it would prove nothing.
             if _layout(mixed, grid) != _layout(slow, grid):
                 return suspects, None
             if (answer := is_slow(mixed)) is None:
@@ -130,4 +158,5 @@ def narrowed(
 
 
 def _layout(group: Place, grid: Sequence[int]) -> Mapping[int, int]:
+    """Counts the hops between consecutive ranks of a group, by tier."""
     return Counter(tier_of(group[index : index + 2], grid) for index in range(len(group) - 1))

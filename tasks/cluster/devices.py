@@ -47,7 +47,11 @@ def worker_settings(site: ProbedCluster, plugins: Sequence[str] = ()) -> WorkerS
 def occupy(
     connections: HostConnections, site: ProbedCluster, slots: Sequence[Slot], until: float = math.inf
 ) -> list[Finding]:
-    """Locks the devices and makes sure that they are fit to measure on. Returns the warnings."""
+    """Locks the devices and makes sure that they are fit to measure on.
+
+    Returns the warnings, and raises UnfitDevices for any error. The monotonic time `until` shortens the wait for the
+    locks.
+    """
     cluster = site.target.cluster
     connections.lock(slots, min(cluster.measure.device_wait, max(1, until - time.monotonic())), log.info)
     findings = (

@@ -13,7 +13,7 @@ _ASCEND_PARTS = ("cann", "torch_npu", "vllm-ascend")
 
 
 def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding]]:
-    """The facts to show, and the faults."""
+    """Probes a cluster. Returns the facts that `opledger doctor` prints, and the findings about it."""
     try:
         site = survey(target)
     except StackMismatch as error:

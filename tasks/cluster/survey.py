@@ -1,4 +1,4 @@
-"""Asking a cluster what it is: its stack, its devices, and their ranks on the grid."""
+"""Probing a cluster's hosts for their stack, their devices, and those devices' ranks on the grid."""
 
 import math
 import re
@@ -16,6 +16,7 @@ from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.generate import simulator_grid
 from opledger.tasks.config import ClusterConfig
 
+# A host's answer to the probe: its kind of device, chip, driver, libraries, devices and so on.
 Facts = Mapping[str, Any]
 
 # The share of a device's memory that one case may take.
@@ -24,7 +25,11 @@ _USABLE_MEMORY = 0.8
 
 @dataclass(frozen=True)
 class ClusterShape:
-    """What a plan needs to know. `ranks` are the positions on `grid` that the cluster has devices for."""
+    """What planning needs to know about a cluster.
+
+    `ranks` are the positions on `grid` for which the cluster has a device. `memory_bytes` is one device's memory,
+    except that CPU ranks share their host's, `ranks_sharing_memory` at a time.
+    """
 
     stack: Stack
     grid: tuple[int, ...]
@@ -39,6 +44,12 @@ class ClusterShape:
 
 @dataclass
 class ProbedCluster:
+    """A cluster as its hosts described it.
+
+    `slots` maps each rank to its device. `facts` come from the first host that answered. `lost` maps each host that
+    cannot be used to the reason.
+    """
+
     target: ClusterConfig
     shape: ClusterShape
     slots: dict[int, Slot]
@@ -65,6 +76,7 @@ class ProbedCluster:
         return findings
 
     def operator_slots(self) -> list[Slot]:
+        """The devices over which single-device cases are spread."""
         slots = [slot for slot in self.slots.values() if slot.host not in self.lost] or list(self.slots.values())
         if self.shape.stack.kind == "cpu" and not self.target.cluster.devices:
             # Cores share a cache and memory, so unless told otherwise only one of each host works at a time.
@@ -85,13 +97,17 @@ def hosts_of(target: ClusterConfig) -> list[Host]:
 
 
 def survey(target: ClusterConfig) -> ProbedCluster:
-    """Hosts that do not answer are taken to be like the others, and are listed as lost."""
+    """Probes every host of a cluster, and checks that they all have the same stack.
+
+    A host that does not answer is assumed to be like the others and is listed as lost. Raises HostError if none
+    answers.
+    """
     hosts, cluster = hosts_of(target), target.cluster
     named = Stack.parse(cluster.stack) if cluster.stack else None
     job = {"task": "probe", "kind": named.kind if named and cluster.device == "auto" else cluster.device}
     with HostConnections(hosts) as connections:
         endings = connections.call(hosts, cluster.measure.startup_timeout, job=job)
-        lost = {ending["host"]: _silence(connections, ending) for ending in endings if "answer" not in ending}
+        lost = {ending["host"]: _why_no_answer(connections, ending) for ending in endings if "answer" not in ending}
     answers = {ending["host"]: ending["answer"] for ending in endings if "answer" in ending}
     if not answers:
         raise HostError("; ".join(lost.values()))
@@ -103,7 +119,7 @@ def survey(target: ClusterConfig) -> ProbedCluster:
                 f"{target.name} mixes {stack} with {detected_stack(answer)} on {host.name}; split it into clusters"
             )
     if named:
-        _hold_to_name(named, stack, facts, target.name)
+        _check_configured_stack(named, stack, facts, target.name)
     stack = named or stack
     count = min(len(answer["devices"]) for answer in answers.values())
     indices = cluster.devices or list(range(min(count, 2) if stack.kind == "cpu" and not cluster.grid else count))
@@ -123,13 +139,13 @@ def survey(target: ClusterConfig) -> ProbedCluster:
     return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), facts, lost)
 
 
-def _silence(connections: HostConnections, ending: Event) -> str:
+def _why_no_answer(connections: HostConnections, ending: Event) -> str:
     host, words = ending["host"], last_words(ending["code"], ending["log"])
     return connections.lost(host) or f"{host.name} cannot run the worker with {host.python}: {words}"
 
 
 def assumed_shape(target: ClusterConfig) -> ClusterShape:
-    """For planning without a device: what the configuration lists, or else the simulator's whole grid."""
+    """The shape to plan for without probing: the configured devices, or else the simulator's whole grid."""
     cluster = target.cluster
     stack, hosts = Stack.parse(cluster.stack or ""), len(cluster.hosts) or 1
     known = hardware_named(stack.device)
@@ -141,7 +157,7 @@ def assumed_shape(target: ClusterConfig) -> ClusterShape:
 
 
 def _place(target: ClusterConfig, stack: Stack, hosts: int, devices: list[int]) -> tuple[tuple[int, ...], list[int]]:
-    """The grid, and the rank of each device, host by host."""
+    """Lays the devices out on a grid. Returns the grid and each device's rank, host by host."""
     target.check_grid(len(devices))
     known, configured = hardware_named(stack.device), target.cluster.grid
     if known is None:
@@ -186,13 +202,16 @@ def _release(version: str, parts: int) -> str:
     return ".".join(re.findall(r"\d+", version)[:parts])
 
 
-def _hold_to_name(named: Stack, detected: Stack, facts: Facts, cluster: str) -> None:
-    """A configured name may be a finer or coarser spelling of what was found, and never something else."""
+def _check_configured_stack(named: Stack, detected: Stack, facts: Facts, cluster: str) -> None:
+    """Raises StackMismatch unless the configured stack name describes what the probe found.
+
+    The name may give fewer digits of a version, leave a component out, or use another name for the same chip.
+    """
     libraries = facts["libraries"] | {
         "vllm": facts["libraries"].get("vllm-ascend") or facts["libraries"].get("vllm", "")
     }
     aliases = names_for_chip(facts["chip"])
-    # A virtual machine's CPU has no telling name, and a new NPU none that we know. Theirs are the user's to give.
+    # Any device name is accepted for a CPU, which a virtual machine may name only vaguely, and for an unknown NPU.
     unlisted_chip = facts["kind"] == "npu" and not aliases
     same_device = named.device in (detected.device, *aliases) or facts["kind"] == "cpu" or unlisted_chip
     faults = [] if named.kind == facts["kind"] and same_device else [f"the device is {facts['chip']}"]

@@ -1,4 +1,4 @@
-"""The steps that only deployed flows take: finding their settings, and what they need of the store."""
+"""The steps that only deployed flows take: loading their configuration, and reading and reporting on the store."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from opledger.tasks.running.run import interrupted_runs
 
 log = logging.getLogger(__name__)
 
-# Trying again later may help.
+# The errors after which a later retry may succeed.
 TRANSIENT = (HostError, StoreUnreachable)
 
 
@@ -51,7 +51,10 @@ class Setup:
 
     @classmethod
     def from_environment(cls) -> "Setup":
-        """A worker's own OPLEDGER_CONFIG comes first, since its machine may keep the file elsewhere."""
+        """Loads the setup that the deployment's environment variables name.
+
+        A worker's own OPLEDGER_CONFIG takes precedence, since its machine may keep the file elsewhere.
+        """
         path = os.environ.get("OPLEDGER_CONFIG") or os.environ.get("OPLEDGER_DEPLOYED_CONFIG")
         if not path or not Path(path).is_absolute() or not Path(path).exists():
             raise InputError(
@@ -61,7 +64,7 @@ class Setup:
         return cls.load(Path(path), os.environ.get("OPLEDGER_DEPLOYED_STORE"))
 
     def beside(self, name: str) -> str:
-        """Runs start in a temporary directory, so their paths are relative to the configuration."""
+        """Resolves a path against the configuration file's directory, because flow runs start in a temporary one."""
         return str(self.path.parent / Path(name).expanduser())
 
     def suite(self, name: str) -> str:
@@ -79,7 +82,10 @@ def _runs_of(request: Request) -> list[dict[str, str]]:
 
 
 def begun(request: Request) -> bool:
-    """Whether an earlier attempt got as far as a run. Without one, resuming would pass off old values as its work."""
+    """Whether a run of this cluster and stack was started within the last `collect.timeout`.
+
+    A retry resumes only if there is such a run. Resuming without one would report old values as tonight's work.
+    """
     now, timeout = datetime.now(timezone.utc), request.target.cluster.collect.timeout
     return any(
         (now - datetime.fromisoformat(each["started_at"])).total_seconds() < timeout for each in _runs_of(request)
@@ -100,9 +106,10 @@ def _record_interrupted(store: Store, stack: Stack | None) -> None:
 
 
 def open_store(location: str) -> tuple[Store, str | None]:
-    """The store with all that the clusters have measured, and its current snapshot."""
+    """Opens the store with every cluster's latest rows. Returns it and the name of its current snapshot."""
     store = store_at(location)
-    # Opening falls back on this machine's copy, which lacks tonight's runs.
+    # Opening an unreachable shared store falls back on this machine's copy, which lacks tonight's runs. `sole_writer`
+    # raises instead.
     with store.sole_writer():
         previous = snapshots.current(store)
     _record_interrupted(store, None)
@@ -110,7 +117,10 @@ def open_store(location: str) -> tuple[Store, str | None]:
 
 
 def read_collection(store: Store, collection: Collection) -> Collection:
-    """Fills in what the store says of a collection's runs. The last one measured what the others could not."""
+    """Completes a collection with the stack, case counts and findings that the store has for its runs.
+
+    Each retry takes up what the runs before it left, so the `ok` cases are summed and all else comes from the last run.
+    """
     measured = 0
     for run_id in collection.runs:
         directory = RunDirectory(store.runs / run_id)
@@ -127,7 +137,7 @@ def read_collection(store: Store, collection: Collection) -> Collection:
 
 
 def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:
-    """Reports are kept for as many nights as snapshots are."""
+    """Writes tonight's HTML report and returns its path. Only the newest `keep.snapshots` reports are kept."""
 
     config = setup.configuration.config
     directory = Path(setup.beside(config.nightly.reports)) if config.nightly.reports else store.root / "reports"

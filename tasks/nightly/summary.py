@@ -1,4 +1,4 @@
-"""What a night came to, and the ways in which that is told."""
+"""The outcome of a nightly run, and its rendering as a message, an event payload and Markdown pages."""
 
 import re
 from collections import Counter
@@ -8,13 +8,17 @@ from typing import Any
 
 from opledger.core.finding import Finding
 
-# Prefect keeps artifacts in its database and shows them whole. The store has every finding.
+# The most findings on the findings page, which Prefect keeps in its database and shows whole. The store has them all.
 _LISTED_FINDINGS = 200
 
 
 @dataclass(frozen=True)
 class Collection:
-    """One stack of one cluster in one night. `stack` is empty until it is known, and `fault` if all went well."""
+    """The outcome of measuring one stack of one cluster in one night.
+
+    `stack` is empty until it is known. `fault` says why the collection failed, and is empty if it did not. `runs` holds
+    run ids, and `cases` counts the cases by status.
+    """
 
     cluster: str
     stack: str
@@ -30,7 +34,11 @@ class Collection:
 
 @dataclass
 class Night:
-    """`faults` and `notes` belong to no cluster. `rows` counts those of each published stack."""
+    """The outcome of one nightly run over all clusters.
+
+    `faults` and `notes` are the failures and findings that belong to no cluster. `previous` and `snapshot` name the
+    current snapshot before and after publishing. `rows` counts the published rows by stack.
+    """
 
     collections: list[Collection] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -57,7 +65,7 @@ class Night:
 
     @property
     def own_findings(self) -> list[Finding]:
-        """Those that no run's directory has."""
+        """The findings about the night itself, such as a failed cluster, which no run's directory holds."""
         failures = (Finding("cluster", "error", each.fault, str(each)) for each in self.collections if each.fault)
         return [*failures, *(Finding("night", "error", fault) for fault in self.faults), *self.notes]
 
@@ -118,5 +126,5 @@ def _table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _text(value: object) -> str:
-    """Names and messages come from users' files and hosts, and must not turn into Markdown or HTML."""
+    """Escapes a value for Markdown. Names and messages come from users' files and hosts, and must not become markup."""
     return re.sub(r"([\\`*_\[\]<>|&~#!])", r"\\\1", " ".join(str(value).split()))

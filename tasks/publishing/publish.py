@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def publish(store: Store, keep: Keep | None = None) -> writer.Publication:
-    """An unreachable store is a finding, so that a run that meets one still ends in order."""
+    """Publishes every stack's database and, if `keep` is given, prunes old snapshots and captures.
+
+    An unreachable store is returned as a finding and not raised, so that the calling run still ends cleanly.
+    """
     try:
         publication = writer.publish(store, writer.references())
     except StoreUnreachable as error:

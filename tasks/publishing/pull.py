@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pulled:
-    """`database` is the path for the simulator. `changed` is false if it already held this snapshot."""
+    """The result of a pull.
+
+    `database` is the path to give the simulator. `changed` is false if it already held this snapshot, unedited.
+    """
 
     snapshot: str
     database: Path
@@ -68,6 +71,8 @@ def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None)
 
 
 class _Directory:
+    """A store in a local directory, as a `snapshots.Source`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -90,6 +95,7 @@ def _source(location: str) -> snapshots.Source:
 
 
 def _require_ours(directory: Path, copies: Path, stack: Stack) -> None:
+    """Refuses a directory that a pull must not replace. It must be new, empty, or an earlier pull of this stack."""
     if directory.is_symlink() and directory.readlink().parts[:1] == (copies.name,):
         held = [path.parent.relative_to(directory).as_posix() for path in directory.glob(f"*/*/*/{FILE_NAME}")]
         if held and str(stack) not in held:
@@ -121,6 +127,7 @@ def _copy(source: snapshots.Source, name: str, listed: dict[str, str], stack: St
 
 
 def _retire(copy: Path) -> None:
+    """Deletes a pulled copy, or sets it aside if someone has edited it."""
     if kept := snapshots.set_aside_if_edited(copy):
         log.warning("a pulled database had been edited; that copy is now %s", kept)
     elif copy.exists():

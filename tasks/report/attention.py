@@ -1,4 +1,4 @@
-"""Which findings the verdict rests on, and in which order a reader meets them."""
+"""Choosing the findings that the report's verdict is based on, and the order in which they are shown."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,11 +11,14 @@ from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 from opledger.tasks.report.history import PastRun
 
-# A retired stack's last run must not colour every later verdict.
-_ONE_NIGHT, _RETIRED = timedelta(hours=20), timedelta(days=30)
+# Only the runs that began within this time of the store's newest run count towards the verdict.
+_ONE_NIGHT = timedelta(hours=20)
+# A stack whose last run is this much older than the store's newest is taken to be retired, and is no longer overdue.
+_RETIRED = timedelta(days=30)
+# A stack that has not been measured for this long is overdue, and gets a warning.
 _OVERDUE = timedelta(days=2)
 _SEVERITIES = ("error", "warning", "info")
-# The more a check says about the published numbers, the earlier it comes. Others follow these.
+# Each check's heading, in display order: those that bear most on the published numbers first, and unlisted ones last.
 _TITLES = {
     "cluster": "A cluster gave no results",
     "night": "The nightly run failed",
@@ -44,7 +47,7 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Concern:
-    """Findings of one check and severity. `stack` is empty for those that belong to none."""
+    """The findings that share a severity, a check and a stack. `stack` is empty if they belong to no stack."""
 
     severity: Severity
     check: str
@@ -57,17 +60,21 @@ class Concern:
 
 
 def same_night(runs: Sequence[PastRun], newest: datetime) -> list[PastRun]:
-    """`newest` is when the store's newest run began."""
+    """The measuring runs of the latest night. `newest` is when the store's newest run began."""
     return [run for run in runs if run.manifest.get("kind") == "run" and newest - run.started < _ONE_NIGHT]
 
 
 def reported_runs(runs: Sequence[PastRun], newest: datetime) -> list[PastRun]:
-    """Each cluster's last run of a stack, if it is of the same night as the store's newest."""
+    """Of one stack's runs, each cluster's last in the latest night."""
     return list({run.manifest.get("cluster"): run for run in same_night(runs, newest)}.values())
 
 
 def stack_findings(store: Store, runs: Sequence[PastRun], newest: datetime) -> Iterator[Finding]:
-    """From a stack's runs. A later run mends an earlier one's failures, but does not undo what that one noticed."""
+    """Yields the findings of one stack's runs in the latest night, and a warning if the stack is overdue.
+
+    Each cluster's last run gives all of its findings. It supersedes the failures of that night's earlier runs, so those
+    give only the changes and slow devices that they found.
+    """
     reported = [run.id for run in reported_runs(runs, newest)]
     for run in same_night(runs, newest):
         if run.id in reported:
@@ -99,7 +106,7 @@ def _findings(store: Store, run: PastRun) -> list[Finding]:
 
 
 def concerns_of(findings: Mapping[str, Iterable[Finding]]) -> list[Concern]:
-    """`findings` are by stack."""
+    """Groups findings, which are given by stack name, into concerns. The most severe come first."""
     groups: dict[tuple[Severity, str, str], list[Finding]] = defaultdict(list)
     for stack, own in findings.items():
         for finding in dict.fromkeys(own):

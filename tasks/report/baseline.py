@@ -1,4 +1,4 @@
-"""What a stack's published database is compared with."""
+"""Choosing the database with which the report compares a stack's published one."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ from opledger.tasks.comparing.diff_sides import Side, snapshot_names
 
 @dataclass(frozen=True)
 class Baseline:
-    """`replaced_at` is when the next version was published, and None for a baseline that the user chose."""
+    """The database with which a stack is compared: an earlier snapshot's, or one that the user chose.
+
+    `replaced_at` is when the snapshot after it was published, and None if the user chose it.
+    """
 
     name: str
     directory: Path
@@ -34,7 +37,10 @@ def baseline_of(store: Store, stack: str, published: Tables, against: Side | Non
 
 
 def _previous_version(store: Store, stack: str, tables: Tables) -> Baseline | None:
-    """The newest earlier snapshot in which this stack differs. Other stacks' runs make snapshots too."""
+    """Finds the newest earlier snapshot in which this stack's files differ from the current ones.
+
+    That need not be the previous snapshot, because other stacks' runs make snapshots too.
+    """
     names, now = snapshot_names(store), snapshots.current(store)
     if now not in names:
         return None

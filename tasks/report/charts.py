@@ -1,4 +1,4 @@
-"""Charts as the numbers that charts.js draws."""
+"""The data of the report's charts, which is embedded in the page as JSON and drawn by charts.js."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Series:
-    """`spread` is the width of a band around `y`, in percent of it. `old` is the earlier value at each point."""
+    """One line or set of points in a chart.
+
+    `spread` is the width of a band around `y`, in percent of it. `old` is the earlier value at each point.
+    """
 
     name: str
     x: Sequence[float]
@@ -30,7 +33,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """With `chosen`, only that series is drawn, and the reader may pick another."""
+    """One chart. If `chosen` is set, only the series at that index is drawn, and the reader may pick another."""
 
     title: str
     x: Axis
@@ -41,11 +44,11 @@ class Chart:
 
 
 def rounded(values: Iterable[float], digits: int = 4) -> list[float | None]:
-    """Short in JSON, which has no NaN."""
+    """Rounds to significant digits, to keep the JSON short. NaN and infinity, which JSON lacks, become None."""
     return [float(f"{value:.{digits}g}") if value - value == 0 else None for value in values]
 
 
 def thinned(items: Sequence[T], most: int) -> list[T]:
-    """Evenly spaced, with the first and the last."""
+    """Picks at most `most` evenly spaced items, including the first and the last."""
     count = min(len(items), most)
     return [items[step * (len(items) - 1) // max(count - 1, 1)] for step in range(count)]

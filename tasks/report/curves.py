@@ -1,4 +1,4 @@
-"""Sorting a table's rows into curves: rows that differ in one size alone."""
+"""Grouping a table's rows into curves, and charting them. The rows of a curve differ in only one size."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,21 +15,26 @@ from opledger.storage.columns import Integers
 from opledger.tasks.comparing.diff import matched_rows
 from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 
+# The most curves in one chart. A table with more is sampled evenly, which bounds the page's size.
 MAX_CURVES = 1000
+# The most points on one curve. A longer curve is sampled evenly.
 MAX_POINTS = 400
+# A chart with more curves than this shows one at a time.
 _SHOWN_TOGETHER = 6
 _LATENCY = Axis("", "us")
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The rows of one curve: their `sizes` in ascending order, and their `positions` in the table."""
+
     name: str
     sizes: Integers
     positions: Integers
 
 
 def curves_of(table: Table) -> list[Curve]:
-    """Every row is on one curve, which may have no other."""
+    """Partitions a table's rows into curves. A row without neighbours is a curve of one point."""
     # Rows with equal attributes share one object.
     distinct = {id(attrs): attrs for attrs in table.attrs}
     telling = [
@@ -49,7 +54,10 @@ def curves_of(table: Table) -> list[Curve]:
 
 
 def _outline_attrs(table: Table, attrs: Mapping[str, Any], names: list[str]) -> tuple[str, list[int]]:
-    """As `outline` does for tensors. A collective's only size is its message's."""
+    """Splits a row's attributes into a format string and the sizes that fill it, as `outline` does for tensors.
+
+    Of a collective's attributes, only `message_bytes` counts as a size.
+    """
     template, sizes = "", []
     for name in (name for name in names if name in attrs and not isinstance(attrs[name], list)):
         value = attrs[name]
@@ -61,7 +69,11 @@ def _outline_attrs(table: Table, attrs: Mapping[str, Any], names: list[str]) -> 
 
 
 def _split(template: str, rows: Integers, table: Table) -> Iterator[Curve]:
-    """Along the size that gives the fewest curves. Axes that are equal in every row count as one."""
+    """Splits the rows of one template into curves, along the axis that gives the fewest curves.
+
+    Each of `rows` is a position in the table followed by that row's sizes. Axes that are equal in every row vary
+    together, and count as one.
+    """
     positions, sizes = rows[:, 0], pd.DataFrame(rows[:, 1:])
     tied: dict[bytes, list[int]] = defaultdict(list)
     for axis in range(sizes.shape[1]):
@@ -83,7 +95,10 @@ def _split(template: str, rows: Integers, table: Table) -> Iterator[Curve]:
 
 
 def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Chart]:
-    """Latency, and for a collective its bandwidth too. Of many curves, the one that moved most is shown first."""
+    """Builds a table's latency chart and, for a collective, its bus bandwidth chart.
+
+    A chart that shows one curve at a time opens on the curve that differs most from the `old` table.
+    """
     lines = [curve for curve in curves if len(curve.sizes) > 1]
     if not lines:
         return []
@@ -122,6 +137,6 @@ def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Char
 
 
 def bus_gb_s(table: Table, position: int, latency_us: float) -> float:
-    """Bandwidth depends on neither the dtype nor the tier."""
+    """The bus bandwidth of a collective's row. It depends on neither dtype nor tier, so placeholders stand for both."""
     size, ranks = (table.attrs[position][name] for name in ("message_bytes", "num_devices"))
     return Collective(OPS[table.kernel], "int8", max(size, ranks), ranks, 0).bandwidths_gb_s(latency_us)[1]

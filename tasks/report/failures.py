@@ -12,8 +12,9 @@ from opledger.core.measurement import FAILURES
 from opledger.storage import ledger
 from opledger.tasks.report.history import RECENT_RUNS, PastRun
 
+# The most cases that one group lists by name.
 _EXAMPLES = 10
-# A deferred case was not tried, so it neither is a failure nor ends one.
+# A deferred case was not tried, so it is not a failure and does not clear an earlier one.
 _NOT_TRIED = "deferred"
 _FINE = ("ok", "untimed")
 _NUMBERS = re.compile(r"\d[\d.]*")
@@ -21,9 +22,9 @@ _NUMBERS = re.compile(r"\d[\d.]*")
 
 @dataclass
 class FailureGroup:
-    """Cases of one kernel with one status, whose reasons differ in their numbers at most.
+    """The cases of one kernel and run that have the same status and, apart from its numbers, the same reason.
 
-    `kept` counts those that have an earlier good value.
+    `kept` counts those that still have an earlier good value.
     """
 
     status: str
@@ -40,7 +41,10 @@ class FailureGroup:
 
 
 def failure_groups(runs: Sequence[PastRun], latest: pa.Table) -> list[FailureGroup]:
-    """From the recent runs. Failures come first."""
+    """Groups the cases whose last attempt in the recent runs gave nothing to publish.
+
+    Failures come before the other statuses, such as skipped, and larger groups before smaller ones.
+    """
     settled = pa.array([], pa.string())
     groups: dict[tuple[str, ...], FailureGroup] = {}
     recent = [

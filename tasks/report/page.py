@@ -35,7 +35,7 @@ _PACKAGE = "opledger.tasks.report"
 
 @dataclass(frozen=True)
 class Page:
-    """`runs` are those that the verdict is about."""
+    """Everything that the report shows. `runs` are the runs of the latest night that its verdict is based on."""
 
     snapshot: str | None
     stacks: list[StackReport]
@@ -128,7 +128,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _number(value: float | None) -> str:
-    """Whole numbers in full, and others to about three digits."""
+    """Formats integers and values from 100 up without decimals, and others to three significant digits."""
     if value is None:
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"

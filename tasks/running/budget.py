@@ -1,4 +1,4 @@
-"""Ending on time, with the most valuable cases measured."""
+"""Fitting a run into a time budget: how much time to reserve for its end, and which cases to measure first."""
 
 import statistics
 from collections import defaultdict
@@ -8,15 +8,27 @@ from typing import get_args
 from opledger.storage.store import Store
 from opledger.tasks.planning.plan import MeasureReason, PlannedCase
 
-_LEAST_ENDING_SECONDS, _MOST_ENDING_SECONDS, _MOST_EXPORT_SECONDS = 4.0, 60.0, 300.0
-_SECONDS_PER_CASE, _DATABASE_BYTES_PER_SECOND = 0.001, 2e6
+# The least time reserved for shutting down, however quickly the run started.
+_LEAST_ENDING_SECONDS = 4.0
+# The most time reserved for shutting down, however slowly the run started.
+_MOST_ENDING_SECONDS = 60.0
+# The most time reserved for a profiler's export, however large the budget.
+_MOST_EXPORT_SECONDS = 300.0
+# Estimated time to record and publish one case. It is reserved for every planned case.
+_SECONDS_PER_CASE = 0.001
+# Estimated speed of writing the database's CSV files again. A lower figure reserves more time.
+_DATABASE_BYTES_PER_SECOND = 2e6
+# The device time assumed for a case while no case has a known one.
 _UNKNOWN_CASE_SECONDS = 0.1
-# Below this, starting workers for two waves would cost more than a wrong estimate does.
+# Batches are not halved below this length, because starting workers twice would cost more than a wrong estimate does.
 _SHORTEST_BATCH_SECONDS = 5.0
 
 
 def ending_seconds(store: Store, cases: int, starting_seconds: float) -> float:
-    """The time to keep for recording, publishing and leaving. A machine that was slow to start is slow to end."""
+    """Estimates the time needed after the last case to record, publish and shut down.
+
+    Shutting down is assumed to take half as long as starting did: a machine that is slow at one is slow at both.
+    """
     published = sum(path.stat().st_size for path in store.database.glob("**/*.csv"))
     fixed = min(max(_LEAST_ENDING_SECONDS, starting_seconds / 2), _MOST_ENDING_SECONDS)
     return fixed + _SECONDS_PER_CASE * cases + published / _DATABASE_BYTES_PER_SECOND
@@ -28,15 +40,20 @@ def export_seconds(budget_seconds: float) -> float:
 
 
 def by_value(cases: Sequence[PlannedCase]) -> list[PlannedCase]:
-    """The most pressing need first; within a need, the largest share of model time; then every kernel in turn, its
-    smallest and largest case ahead of ever finer ones between, so that whatever is measured can be interpolated."""
+    """Sorts cases so that those most worth measuring come first.
+
+    They are ordered by need, as `MeasureReason` lists the needs, and then by their share of a traced model's time.
+    Among equals the kernels take turns. Each gives its smallest and largest case first and then bisects the sizes
+    between, so that a table can be interpolated wherever the run stops.
+    """
     kernels: dict[tuple[str, str], list[PlannedCase]] = defaultdict(list)
     for planned in cases:
         kernels[planned.case.kernel_type, planned.need].append(planned)
     turns: dict[str, int] = {}
     for members in kernels.values():
         members.sort(key=lambda planned: sum(spec.nbytes for spec in planned.case.inputs))
-        # An index with many trailing zero bits halves a long stretch.
+        # Both ends come first. `i & -i` is the largest power of two that divides i, so nine cases are taken in the
+        # order 0, 8, 4, 2, 6, 1, 3, 5, 7.
         coarse_first = sorted(range(len(members)), key=lambda i: (0 < i < len(members) - 1, -(i & -i) if i else -1e9))
         turns |= {members[index].case.id: turn for turn, index in enumerate(coarse_first)}
     pressing = get_args(MeasureReason)
@@ -46,9 +63,13 @@ def by_value(cases: Sequence[PlannedCase]) -> list[PlannedCase]:
 def next_batch(
     cases: Sequence[PlannedCase], seconds: Mapping[str, float], devices: int, seconds_left: float
 ) -> list[PlannedCase]:
-    """The leading cases that should take half of the time that is left. `seconds` are the device times known so far.
+    """Takes cases from the front of `cases` until their estimated time fills half of the time left.
 
-    A wave is measured shard by shard, out of order. The other half is there so that it ends even if it runs long.
+    A batch is measured shard by shard and not in order of value, so cutting it short could lose its best cases. The
+    spare half lets it finish even if the estimate is too low.
+
+    `seconds` maps case ids to their known device times, and other cases are assumed to take the mean of those. Operator
+    cases are spread over `devices` devices.
     """
     usual = statistics.fmean(seconds.values()) if seconds else _UNKNOWN_CASE_SECONDS
     spent = 0.0

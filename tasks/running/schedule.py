@@ -1,4 +1,4 @@
-"""The order of a run's work: its plan, as far as a budget allows, and then what the results call for."""
+"""The order of a run's work: first its plan, as far as the budget allows, and then the cases that its results add."""
 
 import logging
 import math
@@ -17,12 +17,15 @@ from opledger.tasks.running.run import Run
 
 log = logging.getLogger(__name__)
 
-# Each addition to the plan starts workers again.
+# How many times a run may extend its plan by widening or refining. Each extension starts the workers again.
 _MOST_ADDITIONS = 20
 
 
 def last_moment(run: Run, site: ProbedCluster, started: float, until: float) -> float:
-    """When measuring has to stop, for the run to have published and ended by `until`."""
+    """The time at which measuring must stop, so that the run has published and ended by `until`.
+
+    All times are readings of `time.monotonic()`, and `started` is when the budget began.
+    """
     if until == math.inf:
         return until
     export = export_seconds(until - started) if worker_settings(site).profiler else 0
@@ -30,7 +33,11 @@ def last_moment(run: Run, site: ProbedCluster, started: float, until: float) -> 
 
 
 def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterator[list[PlannedCase]]:
-    """Shards, each of which must be recorded before the next is asked for. After `until`, all the rest is one."""
+    """Yields the run's shards, which are the lists of cases that are measured and recorded together.
+
+    The caller must record each shard before it asks for the next, because the results decide what follows. Once the
+    monotonic time `until` has passed, the remaining cases are yielded without being split, to be recorded as deferred.
+    """
     for additions in range(_MOST_ADDITIONS + 1):
         if additions and not _widen(run) and not _refine(run):
             return
@@ -40,7 +47,8 @@ def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterato
             yield from (shard for shard in shards(waiting, site) if time.monotonic() < until)
         if waiting:
             yield waiting
-            # There is no time to measure them, but recording them is how the next run learns of the doubt.
+            # No time is left for the cases that widening adds. Recording them as deferred tells the next run that they
+            # are in doubt.
             if _widen(run):
                 yield run.unrecorded(run.planned)
             return
@@ -53,7 +61,11 @@ def _affordable(run: Run, site: ProbedCluster, waiting: list[PlannedCase], secon
 
 
 def _widen(run: Run) -> bool:
-    """Adds the cases that a moved canary puts in doubt."""
+    """Adds to the plan the up-to-date cases that a moved canary puts in doubt. Returns whether there were any.
+
+    The canary is the sample of up-to-date cases that an incremental run measures anyway. One of them, or a stale or
+    widened case, has moved if it has a confirmed change or now fails.
+    """
     if up_to_date := [planned for planned in run.reserve.values() if planned.need == "fresh"]:
         compared = [planned for planned in run.planned if planned.need in ("stale", "canary", "widened")]
         moved = {
@@ -69,6 +81,7 @@ def _widen(run: Run) -> bool:
 
 
 def _refine(run: Run) -> bool:
+    """Adds to the plan the sizes that the refined sweeps ask for next. Returns whether there were any."""
     reserve = run.reserve
     offered = {case_id for case_id, planned in reserve.items() if planned.need == "refined"}
     wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.context.times, offered))

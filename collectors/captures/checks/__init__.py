@@ -1,4 +1,4 @@
-"""The check engine: what a YAML profile expects, held against a capture's files."""
+"""Checking a capture's files against what a YAML profile expects of them."""
 
 from opledger.collectors.captures.checks.engine import check_capture
 

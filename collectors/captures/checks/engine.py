@@ -16,9 +16,10 @@ from opledger.core.finding import Finding
 
 
 def check_capture(path: Path, expect: str | None = None, parameters: Mapping[str, str] | None = None) -> list[Finding]:
-    """Every finding. `expect` is a built-in profile's name or a file; without it, only soundness is checked.
+    """Checks every capture under `path`, and returns all findings.
 
-    A damaged capture gives findings. InputError is for a path that does not exist and for a faulty profile.
+    `expect` is a built-in profile's name or a file, and the `default` profile applies without it. A damaged capture
+    gives findings. InputError is raised for a path that does not exist and for a faulty profile.
     """
     profiles = load_profiles(expect or "default", parameters or {})
     captures = find_captures(path)
@@ -34,7 +35,11 @@ def check_capture(path: Path, expect: str | None = None, parameters: Mapping[str
 
 
 def _check_count(path: Path, captures: Sequence[Capture], profile: Profile) -> Iterator[Finding]:
-    """A lone capture may be one rank that is checked on its own, so `ranks` counts only where there are several."""
+    """Checks the number of ranks that have a capture.
+
+    A lone capture may be one rank that is checked on its own, so the profile's `ranks` applies only if there are
+    several.
+    """
     expected = profile.captures or (profile.ranks if len(captures) > 1 else None)
     ranks = [capture.rank for capture in captures if capture.rank is not None]
     found = len(captures) - (len(ranks) - len(set(ranks)))

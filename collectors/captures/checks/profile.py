@@ -36,7 +36,7 @@ class Pattern(Rule):
     exact: bool = False
 
     def regex(self, column: str) -> str:
-        """In the syntax that Python and Arrow share."""
+        """The regular expression for one column of `match`, in the syntax that Python and Arrow share."""
         texts = (re.sub(r"[][\\.^$|?*+(){}]", r"\\\g<0>", text) for text in self.match[column])
         if self.exact:
             return f"^({'|'.join(texts)})$"
@@ -159,7 +159,10 @@ def _values(expect: str, declared: Mapping[str, Parameter], given: Mapping[str, 
 
 
 def _substitute(document: Document, node: Any, key: Key, values: Mapping[str, str | None]) -> Any:
-    """A value that is `${name}` and nothing else may be unset; within longer text the parameter is needed."""
+    """Replaces each `${name}` in a document's values with that parameter's value.
+
+    A parameter without a value gives None where `${name}` is the whole text, and is an error within longer text.
+    """
     if isinstance(node, dict):
         return {name: _substitute(document, child, (*key, name), values) for name, child in node.items()}
     if isinstance(node, list):
@@ -179,6 +182,8 @@ def _substitute(document: Document, node: Any, key: Key, values: Mapping[str, st
 def _applicable(
     document: Document, node: Any, key: Key, declared: Mapping[str, Parameter], values: Mapping[str, str | None]
 ) -> Any:
+    """Returns `node` without the rules, at any depth, whose `when` conditions do not hold."""
+
     def applies(rule: object, at: Key) -> bool:
         conditions = rule.when if isinstance(rule, Rule) else {}
         for name, wanted in conditions.items():

@@ -55,7 +55,10 @@ def _check_values(database: CaptureDatabase, rule: Values) -> Iterator[Finding]:
 
 
 def check_timeline(capture: Capture, rules: Sequence[Timeline]) -> Iterator[Finding]:
-    """Reads every file to its end, since a timeline that is cut short shows it only there."""
+    """Checks that the timeline is valid and has an event for each pattern.
+
+    Every file is read to its end even after all patterns have matched, because truncation shows only there.
+    """
     export = capture.timeline
     if not export.files:
         if any(rule.required for rule in rules):

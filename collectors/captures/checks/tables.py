@@ -74,7 +74,11 @@ def check_table(capture: Capture, kind: str, rules: Table) -> Iterator[Finding]:
 def _scan(
     rules: Table, columns: Sequence[str], block: Block
 ) -> tuple[set[int], dict[str, tuple[Block, int, str, int]]]:
-    """The patterns that this block satisfies, and for each faulty column its first bad row, that cell and a count."""
+    """Checks one block of a table against the rules.
+
+    Returns the indices of the patterns that it satisfies and, for each column that fails `non_negative`, the block, the
+    first bad row, that row's cell and the number of bad rows.
+    """
     headers = {column: header for column in columns if (header := block.sheet.find(column))}
     # One column is always read, so that a truncated line is found.
     cells = block.read(dict.fromkeys([*headers.values(), *block.sheet.headers[:1]], pa.string()))
