@@ -13,7 +13,11 @@ _OTHER_NAME = 8
 
 @dataclass(frozen=True)
 class Family:
-    """The curves of one sweep. `case_ids` has a row for each curve, with None where a position gives no valid case."""
+    """The curves of one refined sweep. A curve is the time against the refined size, with the other variables fixed.
+
+    `positions` are the candidate sizes. `sizes` and `case_ids` have a row for each curve: the values that define it,
+    and its case at each position, or None where the kernel refuses that size. `effort` scales the budget.
+    """
 
     positions: list[int]
     sizes: list[list[int]]
@@ -21,7 +25,7 @@ class Family:
     effort: float
 
     def wanted(self, times_us: Mapping[str, float], offered: Collection[str]) -> list[str]:
-        """Those of the `offered` cases to measure next."""
+        """The ids of the `offered` cases to measure next, given the times known so far by case id."""
         times = np.array([[times_us.get(case_id or "", np.nan) for case_id in row] for row in self.case_ids])
         barred = np.array([[case_id not in offered for case_id in row] for row in self.case_ids])
         refiner = Refiner(np.array(self.positions, float), np.array(self.sizes, float), self.effort)
@@ -30,9 +34,11 @@ class Family:
 
 
 def candidate_positions(listed: Collection[int], multiple: int) -> list[int]:
-    """The listed sizes and, between them, four round sizes in each octave and the first size after each.
+    """The sizes at which a curve may be measured, ascending.
 
-    Tiles fill and protocols switch at round sizes, so a step lies between such a pair.
+    They are the listed sizes and, between them, four round sizes for each doubling (64, 80, 96, 112) with the next
+    `multiple` after each (65, 81, ...). Tiles fill and protocols switch at round sizes, so a step in time usually lies
+    between such a pair.
     """
     low, high = min(listed), max(listed)
     rounds = {2**power * quarters // 4 for power in range(high.bit_length()) for quarters in range(4, 8)}
@@ -41,7 +47,10 @@ def candidate_positions(listed: Collection[int], multiple: int) -> list[int]:
 
 
 def sizes_of(curves: Sequence[Sequence[int | str]]) -> list[list[int]]:
-    """The values that define each curve, as positive numbers whose ratios say how alike two curves are."""
+    """Each curve's variables as positive numbers, whose ratios say how alike two curves are.
+
+    A name, such as a dtype, gets a column of its own, which is `_OTHER_NAME` for the curves that have it and else 1.
+    """
     names = list(dict.fromkeys(value for curve in curves for value in curve if isinstance(value, str)))
     return [
         [1 if isinstance(value, str) else max(1, value) for value in curve]
