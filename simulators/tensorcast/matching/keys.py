@@ -11,22 +11,31 @@ import pyarrow.compute as pc
 
 from opledger.core.tensors import NZ, dtype_name, profiler_dtype
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.matching.compared import Keys as Keys
+from opledger.simulators.tensorcast.matching.padding import buckets_of, is_padded_size, pads_to
 from opledger.storage.columns import Flags, Integers, codes, distinct, flags, mapped, run_starts
 
 # The only dtypes that the simulator asks for. It asks for float16 tensors as DT_BF16.
 ASKED_DTYPES = ("DT_BF16", "FLOAT", "INT8", "INT32", "INT64", "BOOL")
 
+# The simulator's own source treats the kernel names below specially. These are facts about the simulator, not about
+# the kernels: a new kernel, or a subclass under another name, gets none of this treatment.
+
+# Products, whose weight also matches when it is transposed.
 _PRODUCTS = {
     "MatMul", "MatMulV2", "MatMulV3", "MatMulCommon", "QuantBatchMatmulV3", "BatchMatMulV2", "TransposeBatchMatMul",
     "GroupedMatmul", "GroupedMatmulSwigluQuant",
 }  # fmt: skip
+# Kernels for which a FLOAT row and a DT_BF16 row answer the same queries.
 _FLOATS_ALIKE = {
     "MatMulV2", "PadV3", "PadV3AiCore", "MoeGatingTopK", "_triton_rope", "ApplyRotaryPosEmb",
     "split_qkv_rmsnorm_rope_kernel",
 }  # fmt: skip
+# Attention kernels that are matched on `_SPARSE_KEYS` as well as on `_ATTENTION_KEYS`.
 _SPARSE_ATTENTION = {"SparseFlashAttention", "LightningIndexer", "LightningIndexerVllm"}
 _ATTENTION_KEYS = ("avg_seq_len", "sparse_mode", "num_key_value_heads")
 _SPARSE_KEYS = ("topk", "block_size", "actual_seq_lengths_values", "actual_seq_lengths_kv_values", "phase")
+# A cell of shapes, such as "4,128;;128".
 _SHAPES = r"^(\d{1,15}(,\d{1,15})*)?(;(\d{1,15}(,\d{1,15})*)?)*$"
 
 
@@ -116,30 +125,8 @@ def misaligned(rows: pa.Table, lookup: Lookup) -> Flags:
     return flags(pc.match_substring_regex(rows["input_shapes"], rf"^([\d,]+;){before};+\d"))
 
 
-@dataclass(frozen=True)
-class Keys:
-    """Rows with equal `dims` and `kind` answer the same queries.
-
-    `dims` holds the compared shapes right-aligned in zeros, without a leading 1, so that descending order puts every
-    row before those whose padded size it has. `paddable` is the size from which each of them is padded, or 0
-    where it is not. `eager` rows answer a padded query as readily as an exact row does.
-    """
-
-    dims: Integers
-    paddable: Integers
-    kind: Integers
-    eager: Flags
-
-    @property
-    def whole(self) -> Integers:
-        return np.column_stack([self.dims, self.kind])
-
-    def take(self, indices: Any) -> "Keys":
-        return Keys(self.dims[indices], self.paddable[indices], self.kind[indices], self.eager[indices])
-
-
 def keys_of(rows: pa.Table, lookup: Lookup) -> Keys:
-    """For `readable` rows with the ledger's column names."""
+    """What the simulator compares in each row. The rows must be `readable`, and have the ledger's column names."""
     side, products = lookup.side, not _PRODUCTS.isdisjoint(lookup.kernels)
     dims = _dimensions(rows[f"{side}_shapes"], lookup.compared)
     slots = dims.shape[1]
@@ -205,16 +192,9 @@ def _kind(dtypes: str, attrs: str, lookup: Lookup) -> str:
     return json.dumps([compared, values if lookup.unmapped else [values.get(name) for name in lookup.attributes]])
 
 
-def pads_to(small: Any, large: Any) -> Any:
-    """Whether the simulator takes a row's size `small` for a query's size `large`."""
-    blocks = [-(-small // block) * block == large for block in (16, 32, 64)]
-    return (small == large) | blocks[0] | blocks[1] | blocks[2] | ((small >= 64) & (-(-small // 8) * 8 == large))
-
-
 def padded_pairs(keys: Keys) -> Iterator[tuple[int, Integers]]:
     """Each row whose query also matches other rows through padding, with those rows."""
-    # Padding never crosses a multiple of 64, so only rows within one such bucket can meet.
-    buckets = np.column_stack([keys.kind, -(-np.maximum(keys.dims, 1) // 64)])
+    buckets = buckets_of(keys)
     order = np.lexsort(buckets.T)
     for members in np.split(order, np.flatnonzero(run_starts(buckets[order]))[1:]):
         if len(members) < 2:
@@ -222,7 +202,7 @@ def padded_pairs(keys: Keys) -> Iterator[tuple[int, Integers]]:
         dims = keys.dims[members]
         columns = (dims != dims[0]).any(axis=0)
         varying, paddable = dims[:, columns], keys.paddable[members][:, columns]
-        for large in np.flatnonzero(((varying % 8 == 0) & (varying > 0)).any(axis=1)):
+        for large in np.flatnonzero(is_padded_size(varying).any(axis=1)):
             equal = varying == varying[large]
             smaller = (equal | (pads_to(paddable, varying[large]) & (paddable > 0))).all(axis=1) & ~equal.all(axis=1)
             if smaller.any():
