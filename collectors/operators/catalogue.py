@@ -25,18 +25,46 @@ _LAZY_ADVICE = "; planning loads it too, so reach packages that only the cluster
 
 
 def load_catalogue(plugins: Sequence[str] = ()) -> Catalogue:
-    """The declarations of `plugins` replace built-in ones."""
-    catalogue: Catalogue = {}
+    """Every declaration, by kernel type.
+
+    A plugin's declaration replaces a built-in one of the same name, and keeps its token axes unless it has its own.
+    """
+    built_in: Catalogue = {}
     for module in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."):
-        catalogue |= _declared(vars(importlib.import_module(module.name)).values())
+        built_in |= _declared(vars(importlib.import_module(module.name)).values())
+    catalogue = dict(built_in)
     for plugin in plugins:
-        catalogue |= load_plugin(plugin)
-    servers: dict[str, str] = {}
-    for kernel_type, operator in catalogue.items():
-        for op in operator.serves:
-            if servers.setdefault(op, kernel_type) != kernel_type:
-                raise InputError(f"{servers[op]} and {kernel_type} both serve {op}; leave it in `serves` of one")
+        for kernel_type, operator in load_plugin(plugin).items():
+            authors = (cls for cls in type(operator).__mro__ if cls is not Operator and not _is_built_in(cls))
+            if kernel_type in built_in and not any("token_axes" in vars(cls) for cls in authors):
+                vars(operator)["token_axes"] = built_in[kernel_type].token_axes
+            catalogue[kernel_type] = operator
+    served_by_plugins(catalogue)  # Refuses two plugins' kernels that serve one operator.
     return catalogue
+
+
+def served_by_built_ins() -> dict[str, str]:
+    """The kernel type for each simulator operator that a built-in declaration serves. Plugins do not change it."""
+    return _served(load_catalogue().values())
+
+
+def served_by_plugins(catalogue: Catalogue) -> dict[str, str]:
+    """The kernel type for each simulator operator that a plugin serves, which a built-in kernel may serve too."""
+    return _served(operator for operator in catalogue.values() if not _is_built_in(type(operator)))
+
+
+def _served(operators: Iterable[Operator]) -> dict[str, str]:
+    servers: dict[str, str] = {}
+    for operator in operators:
+        for op in operator.serves:
+            if servers.setdefault(op, operator.kernel_type) != operator.kernel_type:
+                both = f"{servers[op]} and {operator.kernel_type}"
+                raise InputError(f"{both} both serve {op}; leave it in `serves` of one")
+    return servers
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith(f"{builtin.__name__}.")
 
 
 def load_plugin(plugin: str) -> Catalogue:
@@ -66,7 +94,7 @@ def load_plugin(plugin: str) -> Catalogue:
 
 
 def _source_checksum(path: Path) -> int:
-    """Stands in for a version, so that an edited kernel does not keep its old time."""
+    """The version of a plugin that sets none, so that an edited kernel does not keep its old time."""
     files = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
@@ -117,4 +145,13 @@ def _package(path: Path, name: str) -> ModuleType:
 
 def _declared(values: Iterable[object]) -> Catalogue:
     classes = (value for value in values if isinstance(value, type) and issubclass(value, Operator))
-    return {cls.kernel_type: cls() for cls in classes if "kernel_type" in vars(cls)}
+    return {cls.kernel_type: _instance(cls) for cls in classes if "kernel_type" in vars(cls)}
+
+
+def _instance(cls: type[Operator]) -> Operator:
+    """The declaration, without the `serves` of a built-in parent: borrowing a kernel's code claims none of its work."""
+    operator = cls()
+    nearest, *others = (parent for parent in cls.__mro__ if "serves" in vars(parent))
+    if nearest is not cls and _is_built_in(nearest):
+        vars(operator).setdefault("serves", next(vars(each)["serves"] for each in others if not _is_built_in(each)))
+    return operator

@@ -8,6 +8,7 @@ from opledger.collectors.operators.faults import explained
 from opledger.collectors.operators.inputs import Maker
 from opledger.collectors.operators.lazy import Tensor
 from opledger.collectors.operators.reference import Expected, Picker
+from opledger.collectors.operators.tokens import TokenAxes, grown, guessed_axes
 from opledger.core.case import Case
 from opledger.core.errors import InvalidCase
 from opledger.core.tensors import DTYPES, HOLE, TensorSpec
@@ -38,8 +39,9 @@ class Operator:
 
     kernel_type: ClassVar[str]
     ascend: ClassVar[Reference | None] = None
-    # Simulator operators that this kernel answers and the built-in rules do not map.
-    serves: ClassVar[tuple[str, ...]] = ()
+    # The simulator operators that this kernel answers, such as "aten.tanh.default". A subclass of a built-in kernel
+    # does not inherit them.
+    serves: tuple[str, ...] = ()
     # Raise it when a change makes earlier timings incomparable. A plugin that sets none gets its source's checksum.
     version: int = 1
     # Whether some inputs may have no elements, as those of an expert without tokens do.
@@ -63,6 +65,17 @@ class Operator:
     def layout(self, case: Case) -> Sequence[TensorSpec]:
         """The input slots as the profiler lists them, for a kernel that has slots which a suite may leave out."""
         return case.inputs
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        """For each input slot that has an axis of tokens, that axis. A kernel with none gets no padded sizes.
+
+        By default it is the first axis of the activation, and of the inputs that have to grow with it.
+        """
+        return guessed_axes(case, self.complete)
+
+    def with_tokens(self, case: Case, tokens: int) -> Case:
+        """The completed case at another token count. Override it if more than the token axes must change."""
+        return grown(case, self.token_axes(case), tokens, self.complete)
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.like(spec) for spec in case.inputs]

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
-from opledger.collectors.operators.catalogue import Catalogue, load_catalogue
+from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
 from opledger.core.case import Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.groups import group_for, group_sizes
+from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.database.writer import current_mapping
-from opledger.simulators.tensorcast.traces import demand_of, read_trace
+from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
+from opledger.simulators.tensorcast.traces import Unsupported, demand_of, read_trace
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
@@ -45,16 +47,12 @@ class PlannedCase:
         return replace(cls(**record), case=Case.from_json(record["case"]), ranks=tuple(record["ranks"]))
 
 
-@dataclass(frozen=True)
-class Unsupported:
-    op: str
-    reason: str
-    share: float | None = None
-
-
 @dataclass
 class Plan:
-    """`reserve` holds cases that are measured only if results call for them, as the candidates of `families` are."""
+    """The cases of a run, and what was asked for but cannot be measured.
+
+    `families` are the refined sweeps. `reserve` holds their candidates, which are measured only if results call for it.
+    """
 
     plugins: list[str]
     cases: list[PlannedCase] = field(default_factory=list)
@@ -74,22 +72,21 @@ class Workload:
         if not suites and not traces:
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
         self.suites = [Suite.load(name) for name in suites or ([] if traces else ["quick"])]
-        self.traces = [*map(read_trace, traces), *(trace for suite in self.suites for trace in suite.traces())]
         self.plugins = list(dict.fromkeys(plugin for suite in self.suites for plugin in suite.plugins))
         self.catalogue: Catalogue = load_catalogue(self.plugins)
-        self.served = {op: kernel for kernel, operator in self.catalogue.items() for op in operator.serves}
+        self.served = served_by_plugins(self.catalogue)
+        swept = (trace for suite in self.suites for trace in suite.traces(self.catalogue))
+        self.traces = [*map(read_trace, traces), *swept]
         self.operator_cases = [case for suite in self.suites for case in suite.operator_cases(self.catalogue)]
         names = {name: name for name in (*self.catalogue, *KERNEL_TYPES.values())} | KERNEL_TYPES
         self.kernels = {names[kernel_named(name, names)] for name in operators}
 
 
 def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
-    """What traces call for comes first, by its share of model time."""
+    """The workload's cases on this cluster. Those of traces come first, ordered by their share of model time."""
     planner, free_share = _Planner(workload, shape), None
     if workload.traces:
-        mapping = current_mapping(store, shape.stack)
-        served = {op: {"kernel_type": kernel} for op, kernel in workload.served.items()}
-        mapping["operator_mappings"] = served | mapping["operator_mappings"]
+        mapping = _mapping_after_run(workload, shape.stack, store)
         demand = demand_of(workload.traces, mapping, workload.catalogue, shape.stack.kind, shape.grid)
         free_share = demand.free_share
         for need in demand.needs:
@@ -117,7 +114,22 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     return replace(plan, reserve=[replace(planned, need="refined") for planned in added if not planned.skip])
 
 
+def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:
+    """The mapping that will be published once the plugins' kernels have good times. The user's overrides still win."""
+    mapping, overridden = current_mapping(store, stack), overridden_ops(store.rules(stack))
+    entries = mapping["operator_mappings"]
+    for op, kernel in workload.served.items():
+        operator = workload.catalogue[kernel]
+        # A kernel that this device cannot time will never take a mapped operator over.
+        timed = stack.kind == "npu" or not (operator.ascend_only or operator.runs_dry)
+        if op not in overridden and (timed or op not in entries):
+            entries[op] = {"kernel_type": kernel}
+    return mapping
+
+
 class _Planner:
+    """Collects cases without repeats, gives each its ranks, and notes what the cluster cannot measure."""
+
     def __init__(self, workload: Workload, shape: ClusterShape) -> None:
         self._workload, self._shape = workload, shape
         self._cases: dict[str, PlannedCase] = {}
@@ -125,7 +137,7 @@ class _Planner:
         self._group = cache(lambda size, tier: group_for(size, tier, shape.grid, shape.ranks))
 
     def _groups(self, sweep: CollectiveSweep) -> Iterator[tuple[int, int]]:
-        """The size and tier of each."""
+        """The size and the tier of each group of ranks that the sweep covers."""
         for size in sweep.ranks or group_sizes(len(self._shape.ranks)) or [2]:
             reachable = [tier for tier in range(len(self._shape.grid)) if self._group(size, tier)]
             yield from ((size, tier) for tier in sweep.tiers or reachable or [0] if sweep.ranks or tier in reachable)
@@ -193,6 +205,4 @@ class _Planner:
         self._unsupported[op, reason] = earlier if share is None else share + (earlier or 0)
 
     def finish(self) -> Plan:
-        unsupported = [Unsupported(op, reason, share) for (op, reason), share in self._unsupported.items()]
-        unsupported.sort(key=lambda each: -(each.share or 0))
-        return Plan(self._workload.plugins, list(self._cases.values()), unsupported)
+        return Plan(self._workload.plugins, list(self._cases.values()), Unsupported.ranked(self._unsupported))

@@ -23,8 +23,15 @@ from opledger.simulators.tensorcast.traces import Trace, read_trace, resized
 from opledger.tasks.config import is_suite_path
 from opledger.tasks.planning.sweeps import Family, candidate_positions, sizes_of
 
+# The most operator cases in one suite, counting the candidates of refined sweeps.
 MAX_CASES = 200_000
-_LARGEST_SIZE, _MOST_LISTED, _MOST_CURVES = 2**36, 100, 2000
+# The largest size along a refined variable.
+_LARGEST_SIZE = 2**36
+# The most sizes that a refined variable may list.
+_MOST_LISTED = 100
+# The most curves in one refined sweep. The refiner compares every curve with every other.
+_MOST_CURVES = 2000
+# Message sizes that refining adds are multiples of this many bytes, unless the suite gives `multiple_of`.
 _BYTE_MULTIPLE = 512
 _BUILT_IN = Path(__file__).parent / "suites"
 
@@ -76,7 +83,7 @@ class Sweep(Schema):
 
 
 class CollectiveSweep(Schema):
-    """Without `ranks` or `tiers`: every one that the cluster can reach."""
+    """A sweep of collectives. Without `ranks` or `tiers`, it covers every group size or tier that the cluster has."""
 
     ops: OneOrMore[_Op] = list(KERNEL_TYPES)  # type: ignore[arg-type]
     dtypes: OneOrMore[_Dtype] = ["bf16"]
@@ -87,7 +94,7 @@ class CollectiveSweep(Schema):
 
     @property
     def listed_bytes(self) -> list[int]:
-        """The default grid would take all of a refined sweep's effort, so there only its ends count."""
+        """The sizes that are always measured. Refining keeps only the default grid's ends, to leave itself a budget."""
         return [self.bytes[0], self.bytes[-1]] if self.refine and "bytes" not in self.model_fields_set else self.bytes
 
     def positions(self) -> list[int]:
@@ -168,12 +175,12 @@ class Suite:
             plugins.append(str(path.resolve()) if name.endswith(".py") or path.is_file() else name)
         return plugins
 
-    def traces(self) -> Iterator[Trace]:
+    def traces(self, catalogue: Catalogue | None = None) -> Iterator[Trace]:
         for entry in self.content.traces:
             trace = read_trace(self.beside(entry.trace))
             sizes: list[Sequence[int | None]] = [entry.tokens, entry.contexts]
             for tokens, context in itertools.product(*(each or [None] for each in sizes)):
-                yield resized(trace, tokens, context)
+                yield resized(trace, tokens, context, catalogue)
 
     def operator_cases(self, catalogue: Catalogue) -> Iterator[Case]:
         for index, entry in enumerate(self.content.operators):

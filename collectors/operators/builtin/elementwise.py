@@ -23,6 +23,7 @@ from opledger.collectors.operators import (
     torch_dtype,
     torch_npu,
 )
+from opledger.collectors.operators.tokens import TokenAxes, operand_axes
 from opledger.core.tensors import FLOATS
 
 _SCALAR = 1.5
@@ -48,6 +49,9 @@ class Binary(Operator):
         require(a.dtype in self.dtypes, f"a must be {' or '.join(self.dtypes)}, not {a.dtype}")
         require(b.absent or b.dtype == a.dtype, f"b must be {a.dtype} as a is, not {b.dtype}")
         return [TensorSpec(broadcast(a, b), a.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return operand_axes(case)
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         a, b = slots(case, "a", "b", optional=1)
@@ -123,6 +127,9 @@ class Cast(Operator):
         require(dtype != x.dtype, f"x is {dtype} already, so nothing would run")
         return [TensorSpec(x.shape, dtype)]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         # Whole numbers that every dtype holds exactly, so that no rounding mode matters.
         return [make.integers(case.inputs[0], 0, 2 if "bool" in (case.inputs[0].dtype, case.outputs[0].dtype) else 128)]
@@ -147,6 +154,9 @@ class MaskedFill(Operator):
         require(value.numel <= 1, "the value must be a scalar")
         return [x]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, mask = tensors[:2]
         return lambda: x.masked_fill_(mask, 0)
@@ -168,6 +178,7 @@ def gated(rows: Tensor) -> Tensor:
 
 class SwiGlu(Operator):
     kernel_type = "SwiGlu"
+    serves = ("tensor_cast.swiglu.default",)
     ascend = Reference("torch_npu.npu_swiglu", ("aclnnSwiGlu",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -175,6 +186,9 @@ class SwiGlu(Operator):
         expect(x, "x", None, *FLOATS)
         require(x.shape[-1] % 2 == 0, "the last axis holds gate and up, so it must be even")
         return [TensorSpec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         gate, up = tensors[0].chunk(2, -1)

@@ -33,6 +33,7 @@ from opledger.collectors.operators import (
 from opledger.collectors.operators.builtin.elementwise import gated
 from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION, float_output, int8_product
 from opledger.collectors.operators.builtin.quantise import as_int8_by_token, to_int8_by_token
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import NZ
 
 
@@ -70,6 +71,14 @@ def _listed(case: Case) -> Groups:
 
 class GroupedMatmul(Operator):
     kernel_type = "GroupedMatmul"
+    serves: tuple[str, ...] = (
+        "tensor_cast.grouped_matmul.default",
+        "tensor_cast.grouped_matmul_swiglu.default",
+        "tensor_cast.grouped_matmul_quant.default",
+        "tensor_cast.grouped_matmul_quant_int4.default",
+        "tensor_cast.grouped_matmul_fp8.default",
+        "tensor_cast.grouped_matmul_mxfp4.default",
+    )
     ascend = Reference("torch_npu.npu_grouped_matmul", ("aclnnGroupedMatmulV4", "aclnnGroupedMatmulV5"))
     takes_empty_inputs = True
     stacked_slots: tuple[str, ...] = ("x", "weight", "-", "scale", "-", "-", "-", "group list", "token scale")
@@ -98,6 +107,9 @@ class GroupedMatmul(Operator):
         require(groups.x.numel and groups.width, "no expert has any work")
         dtype = float_output(case) if groups.x.dtype == "int8" else groups.x.dtype
         return [TensorSpec((groups.x.shape[0], groups.width), dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         groups = self.groups(case)
@@ -163,6 +175,12 @@ class GroupedMatmulSwigluQuant(GroupedMatmul):
     """The int8 product, then SwiGLU, then int8 again with a scale for each token."""
 
     kernel_type = "GroupedMatmulSwigluQuant"
+    serves = (
+        "tensor_cast.grouped_matmul_quant_swiglu.default",
+        "tensor_cast.grouped_matmul_quant_int4_swiglu.default",
+        "tensor_cast.grouped_matmul_fp8_swiglu.default",
+        "tensor_cast.grouped_matmul_mxfp4_swiglu.default",
+    )
     ascend = Reference("torch_npu.npu_grouped_matmul_swiglu_quant", ("aclnnGroupedMatmulSwigluQuantWeightNZ",))
     stacked_slots = ("x", "weight", "scale", "token scale", "group list")
 

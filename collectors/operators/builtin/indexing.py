@@ -20,6 +20,7 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import FLOATS
 
 INDEX_DTYPES = ("int32", "int64")
@@ -38,6 +39,9 @@ class GatherV2(Operator):
         table, indices = self.operands(case)
         expect(indices, "the indices", None, *INDEX_DTYPES)
         return [TensorSpec((*indices.shape, *table.shape[1:]), table.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {1: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         table, indices = self.operands(case)
@@ -67,6 +71,9 @@ class GatherV3(GatherV2):
         expect(index, "the index", (None,))
         return source, index
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         source, index = tensors
         return lambda: torch.index_select(source, 0, index)
@@ -82,6 +89,9 @@ class Index(GatherV2):
         require(len(case.inputs) in (2, 4), "takes the inputs source; index")
         expect(case.inputs[0], "the source", None)
         return case.inputs[0], case.inputs[-1]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         source, index = tensors
@@ -116,6 +126,9 @@ class ScatterNdUpdate(Operator):
         require(indices.numel <= data.shape[0], f"the data has only {data.shape[0]} rows")
         return [data]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         data, indices, updates = case.inputs[:3]
         return [make.like(data), make.distinct(indices, data.shape[0]), make.like(updates)]
@@ -137,6 +150,7 @@ class ScatterNdUpdate(Operator):
 
 class ReshapeAndCacheNdKernel(Operator):
     kernel_type = "ReshapeAndCacheNdKernel"
+    serves = ("tensor_cast.reshape_and_cache.default",)
     ascend = Reference("torch_npu._npu_reshape_and_cache")
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -151,6 +165,10 @@ class ReshapeAndCacheNdKernel(Operator):
             require(spec.numel == positions.numel * width, f"each token's {name} must have {width} elements")
         require(positions.numel <= blocks * block_size, f"the cache has only {blocks * block_size} slots")
         return [key_cache, value_cache]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        # The key, the value and their slots in the cache.
+        return {0: 0, 1: 0, 4: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         key, value, key_cache, value_cache = (make.like(spec) for spec in case.inputs[:4])

@@ -22,6 +22,7 @@ from opledger.collectors.operators import (
     torch_dtype,
     torch_npu,
 )
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import FLOATS, NZ
 
 # The standard deviation of uniform int8 values.
@@ -70,6 +71,7 @@ class MatMulV2(Operator):
     """x; weight. A bias comes last in a profiler's row, and first where the simulator asks for addmm."""
 
     kernel_type = "MatMulV2"
+    serves = ("aten.addmm.default",)
     ascend = Reference("torch.mm", ("aclnnMm", "aclnnMatmulWeightNz"))
     axes: tuple[int, ...] = (2,)
 
@@ -87,6 +89,10 @@ class MatMulV2(Operator):
             require(len(x.logical_shape) == 2, "a batched product takes no bias")
             expect(bias, "the bias", (width,), x.dtype, "fp32")
         return [TensorSpec((*x.logical_shape[:-1], width), x.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        # For addmm, the bias comes before x.
+        return {1: 0} if len(case.inputs[0].shape) == 1 else {0: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, weight, bias = self.operands(case)
@@ -136,6 +142,9 @@ class BatchMatMulV2(MatMulV2):
     ascend = Reference("torch.bmm", ("aclnnBatchMatMul",))
     axes = (3, 2)
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 1}
+
 
 class TransposeBatchMatMul(MatMulV2):
     """(B, M, K) x (B, K, N), written out as (M, B, N)."""
@@ -151,6 +160,9 @@ class TransposeBatchMatMul(MatMulV2):
         expect(weight, "the weight", (batch, x.shape[2], width))
         require(x.shape[2] % 128 == width % 128 == 0, "K and N must be multiples of 128")
         return [TensorSpec((rows, batch, width), x.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 1}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, weight, _ = tensors
@@ -186,6 +198,10 @@ class QuantBatchMatmulV3(Operator):
             if not extra.absent:
                 expect(extra, *(("the bias", (width,)) if extra.dtype == "int32" else ("the token scale", (rows,))))
         return [TensorSpec((rows, width), float_output(case))]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        # Slot 5 is the scale for each token.
+        return {0: 0, 5: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, weight, scale, *extras = case.inputs

@@ -25,6 +25,7 @@ from opledger.collectors.operators.builtin.elementwise import gated
 from opledger.collectors.operators.builtin.indexing import INDEX_DTYPES
 from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION
 from opledger.collectors.operators.builtin.reduction import count_attribute, few_rows, largest, softmax
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.collectors.operators.vllm_ascend import custom_operator, with_argument
 from opledger.core.tensors import FLOATS, HOLE, NZ
 
@@ -38,6 +39,7 @@ class MoeGatingTopK(Operator):
     """Softmax over the experts, then the k largest and their ids."""
 
     kernel_type = "MoeGatingTopK"
+    serves = ("tensor_cast.moe_gating_top_k_softmax.default",)
     ascend = Reference("torch_npu.npu_moe_gating_top_k", ("aclnnMoeGatingTopK",))
 
     def attributes(self, case: Case) -> Mapping[str, Any]:
@@ -51,6 +53,9 @@ class MoeGatingTopK(Operator):
             expect(bias, "the bias", logits.shape[1:], logits.dtype)
         shape = (logits.shape[0], case.attrs["k"])
         return [TensorSpec(shape, logits.dtype), TensorSpec(shape, "int32"), TensorSpec(logits.shape, "fp32")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         logits, bias = slots(case, "logits", "bias", optional=1)
@@ -89,6 +94,9 @@ class MoeTokenPermute(Operator):
         expect(tokens, "the tokens", (None, None), *FLOATS)
         expect(experts, "the expert ids", (tokens.shape[0], *experts.shape[1:2]), *INDEX_DTYPES)
         return [TensorSpec((experts.numel, tokens.shape[1]), tokens.dtype), TensorSpec((experts.numel,), "int32")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0, 1: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.normal(case.inputs[0]), make.integers(case.inputs[1], 0, _EXPERTS)]
@@ -132,6 +140,9 @@ class MoeTokenUnpermute(Operator):
         expect(weights, "the probabilities", (None, None), *FLOATS)
         require(weights.numel == places.numel, f"needs {places.numel} probabilities, one for each permuted token")
         return [TensorSpec((weights.shape[0], copies.shape[1]), copies.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0, 1: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         copies, places, weights = (*case.inputs, HOLE)[:3]
@@ -192,6 +203,10 @@ class DispatchFFNCombine(Operator):
         require(experts.shape[1] <= total, f"a token cannot choose {experts.shape[1]} of {total} experts")
         require(experts.numel <= _MAX_RECEIVED, f"a rank receives at most {_MAX_RECEIVED} routed tokens")
         return [x, TensorSpec(first.shape[:1], "int32")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        # x, the expert ids and their probabilities.
+        return {0: 0, 3: 0, 6: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         """Every rank draws the same weights, so each can check its output without asking the others."""

@@ -23,6 +23,7 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.tokens import TokenAxes
 
 
 def _source(case: Case) -> TensorSpec:
@@ -41,6 +42,9 @@ def axis_attribute(case: Case, spec: TensorSpec, default: int) -> dict[str, int]
 
 class Movement(Operator):
     """The reference looks up sampled elements of the output one by one."""
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def source_of(self, case: Case, tensors: list[Any], index: list[int]) -> Any:
         """The input element that belongs at `index` of the output."""
@@ -63,6 +67,7 @@ class Movement(Operator):
 
 class TensorMove(Movement):
     kernel_type = "TensorMove"
+    serves = ("aten.clone.default", "tensor_cast.shift_and_update_input_ids.default")
     ascend = Reference("torch.Tensor.copy_", ("aclnnInplaceCopy",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:

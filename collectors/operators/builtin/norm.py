@@ -19,6 +19,7 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.tokens import TokenAxes, operand_axes
 from opledger.collectors.operators.vllm_ascend import custom_operator
 from opledger.core.tensors import FLOATS
 
@@ -32,6 +33,7 @@ def rms_normalised(rows: Tensor, gamma: Tensor) -> Tensor:
 
 class RmsNorm(Operator):
     kernel_type = "RmsNorm"
+    serves = ("tensor_cast.rms_norm.default",)
     ascend = Reference("torch_npu.npu_rms_norm", ("aclnnRmsNorm",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -39,6 +41,9 @@ class RmsNorm(Operator):
         expect(x, "x", None, *FLOATS)
         expect(gamma, "gamma", x.shape[-1:], x.dtype)
         return [x, TensorSpec((*x.shape[:-1], 1), "fp32")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.normal(case.inputs[0], std=3), make.normal(case.inputs[1], mean=1, std=0.2)]
@@ -72,6 +77,9 @@ class AddRmsNormBias(Operator):
             if not weight.absent:
                 expect(weight, name, x.shape[-1:], x.dtype)
         return [x, TensorSpec((*x.shape[:-1], 1), "fp32"), x]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return operand_axes(case)
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, residual, gamma, beta = slots(case, "x", "residual", "gamma", "beta", optional=1)
@@ -119,6 +127,9 @@ class LayerNormV3(Operator):
         expect(gamma, "gamma", x.shape[-1:], x.dtype)
         expect(beta, "beta", x.shape[-1:], x.dtype)
         return [x, *[TensorSpec((*x.shape[:-1], 1), "fp32")] * 2]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, gamma, beta = tensors[:3]

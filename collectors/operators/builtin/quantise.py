@@ -25,6 +25,7 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
+from opledger.collectors.operators.tokens import TokenAxes, operand_axes
 from opledger.core.tensors import FLOATS
 
 # Half a step for the rounding to int8, and half a step for each of up to four bf16 intermediates near 127.
@@ -80,6 +81,9 @@ class AscendQuantV2(Operator):
         require(not case.outputs or case.outputs[0].dtype == "int8", "the output must be int8")
         return [_activations(x, scale=scale)]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, scale, offset = slots(case, "x", "scale", "offset", optional=2)
         if scale.absent:
@@ -111,6 +115,9 @@ class DynamicQuant(Operator):
         require(not case.outputs or case.outputs[0].dtype == "int8", "the output must be int8")
         return [_activations(x), TensorSpec(x.shape[:-1], "fp32")]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         return lambda: to_int8_by_token(tensors[0])
 
@@ -123,6 +130,7 @@ class DynamicQuant(Operator):
 
 class RmsNormQuant(Operator):
     kernel_type = "RmsNormQuant"
+    serves = ("tensor_cast.rms_norm_quant.default",)
     ascend = Reference("torch_npu.npu_rms_norm_quant", ("aclnnRmsNormQuant",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -131,6 +139,9 @@ class RmsNormQuant(Operator):
         expect(gamma, "gamma", x.shape[-1:], x.dtype)
         require(x.shape[-1] >= 32, "the last axis must have at least 32 elements")
         return [_activations(x, beta=beta, scale=scale, offset=offset)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x = case.inputs[0]
@@ -153,6 +164,11 @@ class RmsNormDynamicQuant(DynamicQuant):
     """Two launches, timed together: of a composite of the two, the simulator would count only one."""
 
     kernel_type = "RmsNormDynamicQuant"
+    serves = (
+        "tensor_cast.rms_norm_dynamic_quant_symmetric.default",
+        "tensor_cast.rms_norm_dynamic_quant_asymmetric.default",
+        "tensor_cast.rms_norm_dynamic_quant_mxfp4.default",
+    )
     ascend = Reference("torch_npu.npu_rms_norm, torch_npu.npu_dynamic_quant", ("aclnnRmsNorm", "aclnnDynamicQuant"))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -179,6 +195,7 @@ class AddRmsNormQuant(Operator):
     """Outputs: the quantised norm of the sum, a second quantisation that is not used, and the sum."""
 
     kernel_type = "AddRmsNormQuant"
+    serves: tuple[str, ...] = ("tensor_cast.add_rms_norm_quant.default", "tensor_cast.add_rms_norm_quant2.default")
     ascend = Reference("torch_npu.npu_add_rms_norm_quant", ("aclnnAddRmsNormQuant", "aclnnAddRmsNormQuantV2"))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -186,6 +203,9 @@ class AddRmsNormQuant(Operator):
         x, residual, gamma, scale, second, offset = slots(case, *names, optional=3)
         require(second.absent, "a second quantisation is not covered")
         return [*[_activations(x, scale=scale, offset=offset)] * 2, _sum_of(x, residual, gamma)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return operand_axes(case)
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, channels = case.inputs[0], _channels(case)
@@ -219,6 +239,14 @@ class AddRmsNormDynamicQuant(AddRmsNormQuant):
     """As AddRmsNormQuant, followed by each token's scale for the two quantisations."""
 
     kernel_type = "AddRmsNormDynamicQuant"
+    serves = (
+        "tensor_cast.add_rms_norm_dynamic_quant_symmetric.default",
+        "tensor_cast.add_rms_norm_dynamic_quant2_symmetric.default",
+        "tensor_cast.add_rms_norm_dynamic_quant_asymmetric.default",
+        "tensor_cast.add_rms_norm_dynamic_quant2_asymmetric.default",
+        "tensor_cast.add_rms_norm_dynamic_quant_mxfp4.default",
+        "tensor_cast.add_rms_norm_dynamic_quant2_mxfp4.default",
+    )
     ascend = Reference("torch_npu.npu_add_rms_norm_dynamic_quant", ("aclnnAddRmsNormDynamicQuantV2",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:

@@ -22,6 +22,7 @@ from opledger.collectors.operators import (
     torch,
 )
 from opledger.collectors.operators.builtin.movement import axis_attribute
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import FLOATS
 
 
@@ -84,6 +85,11 @@ class Reduction(Operator):
         x, axis = _source(case), case.attrs["axis"]
         return [TensorSpec((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        # A case keeps a leading batch of one, because `axis` counts it.
+        shape = case.inputs[0].shape
+        return {0: 1 if len(shape) > 2 and shape[0] == 1 else 0}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         function, x, axis = getattr(torch, self.function), tensors[0], case.attrs["axis"]
         return lambda: function(x, axis, keepdim=True)
@@ -110,6 +116,7 @@ class ReduceSum(Reduction):
 
 class ReduceMean(ReduceSum):
     kernel_type = "ReduceMean"
+    serves = ("aten.mean.dim",)
     ascend = Reference("torch.mean", ("aclnnMean",))
     function = "mean"
 
@@ -119,6 +126,7 @@ class ReduceMean(ReduceSum):
 
 class ReduceMax(Reduction):
     kernel_type = "ReduceMax"
+    serves = ("aten.amax.default",)
     ascend = Reference("torch.amax", ("aclnnAmax",))
     function = "amax"
 
@@ -132,6 +140,9 @@ class SoftmaxV2(Operator):
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         return [_source(case)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         return lambda: torch.softmax(tensors[0], -1)
@@ -148,6 +159,9 @@ class ArgMaxV2(Operator):
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         return [TensorSpec(_source(case).shape[:-1] or (1,), "int64")]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         return lambda: torch.argmax(tensors[0], -1)
 
@@ -163,6 +177,9 @@ class Sort(Operator):
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         x = _source(case)
         return [x, TensorSpec(x.shape, "int64")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         return lambda: torch.sort(tensors[0], dim=-1, descending=True)
@@ -182,6 +199,9 @@ class TopKV2(Sort):
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         x = _source(case)
         return [TensorSpec((*x.shape[:-1], case.attrs["k"]), dtype) for dtype in (x.dtype, "int64")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, count = tensors[0], case.attrs["k"]

@@ -23,6 +23,7 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.collectors.operators.vllm_ascend import triton_module, with_argument
 from opledger.core.tensors import FLOATS
 
@@ -74,6 +75,10 @@ class ApplyRotaryPosEmb(Operator):
             expect(table, name, (batch, tokens, 1, dim), query.dtype)
         return [query, key]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        # The query, the key and both tables.
+        return dict.fromkeys(range(4), 1)
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.normal(case.inputs[0]), make.normal(case.inputs[1]), *cos_and_sin(case.inputs[2], make)]
 
@@ -121,6 +126,9 @@ class InterleaveRope(Operator):
         expect(sin, "sin", cos.shape, x.dtype)
         return [x]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.normal(case.inputs[0]), *cos_and_sin(case.inputs[1], make)]
 
@@ -161,6 +169,9 @@ class SplitQkvRmsNormRope(Operator):
         require(kv > 0 and kv % dim == 0, f"kv_hidden_size must be a multiple of the head dimension, {dim}")
         require(query > 0 and query % kv == 0, "the query's width must be a multiple of kv_hidden_size")
         return [TensorSpec((qkv.shape[0], width), qkv.dtype) for width in (query, kv, kv)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         qkv, table = case.inputs[:2]

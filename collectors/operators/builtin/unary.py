@@ -19,6 +19,7 @@ from opledger.collectors.operators import (
     slots,
     torch,
 )
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import FLOATS
 
 
@@ -36,6 +37,9 @@ class Unary(Operator):
         expect(x, "x", None, *self.dtypes)
         return [x]
 
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {0: 0}
+
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         function, x = self.function(), tensors[0]
         return lambda: function(x)
@@ -46,6 +50,7 @@ class Unary(Operator):
 
 class Exp(Unary):
     kernel_type = "Exp"
+    serves = ("aten.exp.default",)
     ascend = Reference("torch.exp", ("aclnnExp",))
 
     def function(self) -> Callable[[Tensor], Tensor]:
@@ -68,6 +73,7 @@ class Sigmoid(Unary):
 
 class Swish(Unary):
     kernel_type = "Swish"
+    serves = ("tensor_cast.silu.default",)
     ascend = Reference("torch.nn.functional.silu", ("aclnnSilu",))
 
     def function(self) -> Callable[[Tensor], Tensor]:
@@ -79,6 +85,7 @@ class Swish(Unary):
 
 class Tanh(Unary):
     kernel_type = "Tanh"
+    serves = ("aten.tanh.default",)
     ascend = Reference("torch.tanh", ("aclnnTanh",))
 
     def function(self) -> Callable[[Tensor], Tensor]:
@@ -92,6 +99,7 @@ class Gelu(Unary):
     """The tanh approximation, which Gemma uses. The simulator asks for the exact function with the same query."""
 
     kernel_type = "Gelu"
+    serves = ("tensor_cast.gelu.default",)
     ascend = Reference("torch.nn.functional.gelu", ("aclnnGelu", "aclnnGeluV2"))
 
     def function(self) -> Callable[[Tensor], Tensor]:
@@ -105,6 +113,7 @@ class Pow(Unary):
     """The square, as in a norm that the simulator has not fused. A row does not record the exponent."""
 
     kernel_type = "Pow"
+    serves = ("aten.pow.Tensor_Scalar",)
     ascend = Reference("torch.pow", ("aclnnPowTensorScalar",))
 
     def function(self) -> Callable[[Tensor], Tensor]:
@@ -116,6 +125,7 @@ class Pow(Unary):
 
 class Rsqrt(Unary):
     kernel_type = "Rsqrt"
+    serves = ("aten.rsqrt.default",)
     ascend = Reference("torch.rsqrt", ("aclnnRsqrt",))
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
@@ -130,7 +140,11 @@ class Rsqrt(Unary):
 
 class Neg(Unary):
     kernel_type = "Neg"
+    serves = ("aten.neg.default",)
     ascend = Reference("torch.neg", ("aclnnNeg",))
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def function(self) -> Callable[[Tensor], Tensor]:
         return torch.neg
@@ -141,8 +155,12 @@ class Neg(Unary):
 
 class BitwiseNot(Unary):
     kernel_type = "BitwiseNot"
+    serves = ("aten.bitwise_not.default",)
     ascend = Reference("torch.bitwise_not", ("aclnnBitwiseNot",))
     dtypes = ("bool",)
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def function(self) -> Callable[[Tensor], Tensor]:
         return torch.bitwise_not

@@ -1,5 +1,6 @@
 """The latent-attention operators, which the simulator splits into several searches whatever the mapping lists.
 
+The kernel names and shapes here are those that the simulator's decomposers ask for, whatever a kernel declares.
 A trace does not say whether sequence parallelism was on. These are the searches without it.
 """
 

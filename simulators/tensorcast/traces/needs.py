@@ -10,6 +10,7 @@ from opledger.core.case import Case
 from opledger.core.collective import Collective
 from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
+from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
 from opledger.simulators.tensorcast.traces.calls import Call, Query, Trace, Unanswerable
 from opledger.simulators.tensorcast.traces.padding import padded_cases
 from opledger.simulators.tensorcast.traces.queries import searches_of, under_sequence_parallelism
@@ -18,7 +19,10 @@ from opledger.simulators.tensorcast.traces.rows import row_for
 
 @dataclass(frozen=True)
 class DemandedCase:
-    """`calls` counts the case's launches in all traces. One with none is a padded size or a variant of another."""
+    """A case that the traces need.
+
+    `calls` counts its launches in all traces. A case with none is a padded size or a variant of another.
+    """
 
     case: Case
     calls: int
@@ -28,9 +32,16 @@ class DemandedCase:
 
 @dataclass(frozen=True)
 class Unsupported:
+    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked."""
+
     op: str
     reason: str
-    share: float
+    share: float | None = None
+
+    @classmethod
+    def ranked(cls, shares: Mapping[tuple[str, str], float | None]) -> list["Unsupported"]:
+        """One for each pair of an operator and a reason, the largest share first."""
+        return sorted((cls(*key, share) for key, share in shares.items()), key=lambda each: -(each.share or 0))
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def cases_of(
 
 
 def _case(query: Query, catalogue: Catalogue, kind: DeviceKind) -> Case:
-    """From the first of the query's kernels that can answer it."""
+    """The case of the first of the query's kernels that can answer it."""
     reasons = []
     for operator in (catalogue[kernel] for kernel in query.kernels if kernel in catalogue):
         if operator.ascend_only and kind != "npu":
@@ -96,12 +107,17 @@ def demand_of(
                 ops[case].add(call.op)
     asked = sorted(calls, key=lambda case: -shares[case])
     needs = {case: DemandedCase(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
+    lookups = {kernel: lookup_of(kernel, mapping) for kernel in {case.kernel_type for case in asked}}
     for case in asked:
         entries = (mapping["operator_mappings"][op] for op in needs[case].ops)
         others = [other for entry in entries for other in under_sequence_parallelism(case, entry)]
-        if case.kernel_type in catalogue:
+        if case.kernel_type in catalogue and not _is_attention(needs[case], lookups[case.kernel_type]):
             others += padded_cases(case, catalogue[case.kernel_type])
         for other in others:
             needs.setdefault(other, DemandedCase(other, 0, 0.0, needs[case].ops))
-    unsupported = (Unsupported(op, reason, share) for (op, reason), share in refused.items())
-    return Demand(list(needs.values()), sorted(unsupported, key=lambda item: -item.share), free)
+    return Demand(list(needs.values()), Unsupported.ranked(refused), free)
+
+
+def _is_attention(need: DemandedCase, lookup: Lookup) -> bool:
+    """Attention gets no padded sizes: the simulator pads its tokens both ways, so two rows would answer each other."""
+    return lookup.mode == "attention" or any(op.startswith("tensor_cast.attention") for op in need.ops)

@@ -1,4 +1,8 @@
-"""The row of one kernel's table that answers a query: the simulator's tensors, in the kernel's own slots."""
+"""The row of one kernel's table that answers a query: the simulator's tensors, in the kernel's own slots.
+
+A kernel is named here only where the simulator's call differs from the kernel's inputs, in their order, layout or
+number. Any other kernel takes the call's tensors as they are, without the batch of one.
+"""
 
 import itertools
 import math
@@ -33,7 +37,7 @@ def row_for(query: Query, operator: Operator, kind: DeviceKind) -> Case:
         outputs = []
     inputs = _SLOTS.get(kernel, _as_asked)(query, kind)
     if kernel in ("ConcatD", "ReduceSum", "ReduceMax", "ReduceMean"):
-        # Their axis counts the batch.
+        # The axis that the simulator passes counts its batch of one, so the batch stays.
         inputs, outputs = list(query.inputs), list(query.outputs)
     # A kernel that declares no attributes gets none.
     attrs = query.attrs if type(operator).attributes is not Operator.attributes else {}
@@ -45,6 +49,7 @@ def row_for(query: Query, operator: Operator, kind: DeviceKind) -> Case:
 def _check_count(query: Query, case: Case) -> None:
     asked = len(query.inputs[: query.compared])
     listed = len([spec for spec in case.inputs if spec.shape][: query.compared])
+    # For these two kernels, the simulator rewrites a query of so many inputs to match a row of so many.
     rewritten = {"SwiGlu": (2, 1), "ReshapeAndCacheNdKernel": (4, 5)}.get(case.kernel_type)
     require(
         asked == listed or (asked, listed) == rewritten,
@@ -157,7 +162,7 @@ def _unpermute(query: Query, kind: DeviceKind) -> Slots:
 
 
 def _quantise(query: Query, kind: DeviceKind) -> Slots:
-    """With vllm-ascend's vectors where they do no harm, so that the row also answers the MLA decomposer."""
+    """Adds vllm-ascend's scale and offset where the query allows, so that the row also answers MLA's searches."""
     x, *rest = _as_asked(query, kind)
     return [x, *[TensorSpec(x.shape[-1:], x.dtype)] * 2] if query.compared in (1, 3) else [x, *rest]
 

@@ -1,10 +1,13 @@
 """Small valid cases for every operator, and invalid ones with the words that their refusal must hold."""
 
+from opledger.collectors.operators.builtin.unary import Unary
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
 from opledger.core.tensors import TensorSpec, parse_specs
 
 CATALOGUE = load_catalogue()
+# Functions of one tensor get their samples from the dtypes that they declare, so a new one needs none here.
+UNARY = {kernel: operator for kernel, operator in CATALOGUE.items() if isinstance(operator, Unary)}
 
 
 def case(kernel, inputs, outputs=None, **attrs):
@@ -33,6 +36,7 @@ def ring_inputs(queries, keys):
 
 VALID = [
     case("MatMulV2", "bf16[33,64]; bf16[48,64]"),
+    *(case(kernel, f"{dtype}[5,96]") for kernel, operator in UNARY.items() for dtype in operator.dtypes),
     case("MatMulV2", "fp32[1,64]; fp32[64,40]"),
     case("MatMulV2", "fp16[20,64]; fp16[64,64]:nz"),
     case("BatchMatMulV2", "bf16[6,20,32]; bf16[6,32,24]"),
@@ -177,7 +181,8 @@ INVALID = [
     (case("TensorMove", "bf16[4,8]; bf16[8,4]"), "the destination must have shape [4,8]"),
     (case("BitwiseNot", "bf16[4]"), "x must be bool"),
     *((case(kernel, "bf16[4,64]; bf16[3,64]"), "broadcast") for kernel in ("Mul", "Sub", "RealDiv")),
-    *((case(kernel, "int8[4]"), "x must be") for kernel in ("Gelu", "Neg", "Pow", "Rsqrt", "Sigmoid", "Swish", "Tanh")),
+    *((case(kernel, "int8[4]"), "x must be") for kernel in UNARY if "int8" not in UNARY[kernel].dtypes),
+    *((case(kernel, "bf16[4]; bf16[4]"), "takes the inputs x") for kernel in UNARY),
     *((case(kernel, "bf16[4,8]", axis=-3), "has no axis -3") for kernel in ("ReduceMax", "ReduceMean")),
     *((case(kernel, "bf16[4,8]; int64[2]"), "along one axis") for kernel in ("ArgMaxV2", "SoftmaxV2", "Sort")),
     (case("Div", "int32[4]"), "a must be"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UPSTREAM, VALID
+from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UPSTREAM, UNARY, VALID
 
 from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
 from opledger.collectors.operators.builtin.quantise import to_int8_by_token
@@ -32,9 +32,10 @@ def test_the_36_kernels_that_upstream_replays_are_declared_and_all_but_one_run_a
     assert [kernel for kernel in kernels if CATALOGUE[kernel].ascend_only] == [FUSED_EXPERTS]
 
 
-def test_the_manual_lists_every_kernel():
+def test_the_manual_lists_every_kernel_but_for_unary_functions_that_describe_themselves():
     manual = (Path(__file__).parents[3] / "docs/operators.md").read_text(encoding="utf-8")
-    assert [kernel for kernel in CATALOGUE if f"`{kernel}`" not in manual] == []
+    described = {kernel for kernel, operator in UNARY.items() if type(operator).__doc__}
+    assert {kernel for kernel in CATALOGUE if f"`{kernel}`" not in manual} <= described
 
 
 @pytest.mark.parametrize("case", VALID, ids=str)

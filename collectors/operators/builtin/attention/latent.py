@@ -29,6 +29,7 @@ from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
 from opledger.collectors.operators.builtin.quantise import to_int8
 from opledger.collectors.operators.builtin.rope import cos_and_sin, deinterleaved, rotate_half, rotated
 from opledger.collectors.operators.lengths import settled
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.collectors.operators.vllm_ascend import custom_operator
 from opledger.core.tensors import HOLE, NZ
 
@@ -37,6 +38,7 @@ class KvRmsNormRopeCache(Operator):
     """Normalises the latent part of each token, rotates the rest, and writes both into paged caches."""
 
     kernel_type = "KvRmsNormRopeCache"
+    serves = ("tensor_cast.kv_rmsnorm_rope_cache.default",)
     ascend = Reference("torch_npu.npu_kv_rmsnorm_rope_cache", ("aclnnKvRmsNormRopeCache", "aclnnKvRmsNormRopeCacheV2"))
 
     def layout(self, case: Case) -> Sequence[TensorSpec]:
@@ -56,6 +58,9 @@ class KvRmsNormRopeCache(Operator):
         expect(latent_cache, "the latent cache", (*rope_cache.shape[:3], gamma.numel), kv.dtype)
         require(tokens <= rope_cache.numel // rope, f"the caches have only {rope_cache.numel // rope} slots")
         return [rope_cache, latent_cache, cos, TensorSpec((*leading, gamma.numel), kv.dtype)]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         kv, gamma, cos, _, positions, *caches = case.inputs[:7]
@@ -181,6 +186,9 @@ class MlaPreprocess(Operator):
         tokens, _, heads, rank = (case.attrs[name] for name in _SIZES)
         latent, rope = (TensorSpec((tokens, heads, width), "bf16") for width in (_LATENT, _ROPE))
         return [latent, case.inputs[11], rope, case.inputs[12], TensorSpec((tokens, rank), "bf16")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         specs = dict(zip(_SLOT_NAMES, case.inputs, strict=True))

@@ -22,6 +22,7 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.builtin.reduction import softmax
+from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import HOLE
 
 _MASK, _PREVIOUS, _PREVIOUS_LSE = 5, 13, 14
@@ -64,6 +65,9 @@ class RingMla(Operator):
             expect(case.inputs[_PREVIOUS], "the previous output", query.shape, "bf16")
             expect(case.inputs[_PREVIOUS_LSE], "the previous log-sum-exp", (heads, tokens), "fp32")
         return [query, TensorSpec((heads, tokens), "fp32")]
+
+    def token_axes(self, case: Case) -> TokenAxes:
+        return {}
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         previous, lse = case.inputs[_PREVIOUS:]

@@ -1,4 +1,5 @@
-# Which kernel answers each simulator operator, on any stack. An overlay replaces whole rules, operator by operator.
+# The entries, on any stack, that need more than a kernel's name. An operator that simply goes to one kernel is in the
+# `serves` of that kernel's declaration. A rule here wins over a declaration, and an overlay replaces whole rules.
 #
 # ops:     operators; one without an overload means `.default`
 # kernels: the kernel type, then its alternates
@@ -36,7 +37,6 @@ rules:
 
   # Matrix products
   - {ops: aten.mm, kernels: [MatMulV2, MatMulV3, MatMulCommon]}
-  - {ops: aten.addmm, kernels: MatMulV2}
   - {ops: aten.bmm, kernels: [BatchMatMulV2, TransposeBatchMatMul, BatchMatMulNd]}
   - {ops: aten.convolution, kernels: Conv2D}
   - ops: [
@@ -48,22 +48,10 @@ rules:
     compute_subcategory: quantized_matmul
     expected_input_formats: [ND, FRACTAL_NZ]
 
-  # Elementwise arithmetic and reductions
+  # Elementwise arithmetic
   - {ops: aten.add.Tensor, kernels: [Add, AddAiCore], query_mode: elementwise}
   - {ops: aten.mul.Tensor, kernels: [Mul, MulAiCore], query_mode: elementwise}
   - {ops: aten.div.Tensor, kernels: [Div, RealDiv], query_mode: elementwise}
-  - {ops: aten.amax, kernels: ReduceMax}
-  - {ops: aten.bitwise_not, kernels: BitwiseNot}
-  - {ops: aten.exp, kernels: Exp}
-  - {ops: tensor_cast.silu, kernels: Swish}
-  - {ops: tensor_cast.swiglu, kernels: SwiGlu}
-  # What is left of a model's norms, rotations and activations where the simulator's patterns do not fuse them.
-  - {ops: aten.mean.dim, kernels: ReduceMean}
-  - {ops: aten.neg, kernels: Neg}
-  - {ops: aten.pow.Tensor_Scalar, kernels: Pow}
-  - {ops: aten.rsqrt, kernels: Rsqrt}
-  - {ops: aten.tanh, kernels: Tanh}
-  - {ops: tensor_cast.gelu, kernels: Gelu}
 
   # Moving data
   - {ops: aten.embedding, kernels: [GatherV2, GatherV3, GatherV2AiCore], tc_input_count: 2}
@@ -73,25 +61,9 @@ rules:
   - {ops: aten.scatter.value, kernels: [ScatterElementsV2, ScatterElements], tc_input_count: 2}
   - {ops: aten.constant_pad_nd, kernels: [PadV3, PadV3AiCore], tc_input_count: 1}
   - {ops: aten.to.dtype, kernels: [Cast, TensorMove, CastAiCore]}
-  - {ops: [aten.clone, tensor_cast.shift_and_update_input_ids], kernels: TensorMove}
 
   # Normalisation and quantisation
-  - {ops: tensor_cast.rms_norm, kernels: RmsNorm}
   - {ops: [tensor_cast.add_rms_norm, tensor_cast.add_rms_norm2], kernels: [AddRmsNormBias, AddRmsNorm]}
-  - {ops: tensor_cast.rms_norm_quant, kernels: RmsNormQuant}
-  - {ops: [tensor_cast.add_rms_norm_quant, tensor_cast.add_rms_norm_quant2], kernels: AddRmsNormQuant}
-  # One table for both halves: of a composite [RmsNorm, DynamicQuant] the simulator would count only the first.
-  - ops: [
-      tensor_cast.rms_norm_dynamic_quant_symmetric, tensor_cast.rms_norm_dynamic_quant_asymmetric,
-      tensor_cast.rms_norm_dynamic_quant_mxfp4,
-    ]
-    kernels: RmsNormDynamicQuant
-  - ops: [
-      tensor_cast.add_rms_norm_dynamic_quant_symmetric, tensor_cast.add_rms_norm_dynamic_quant2_symmetric,
-      tensor_cast.add_rms_norm_dynamic_quant_asymmetric, tensor_cast.add_rms_norm_dynamic_quant2_asymmetric,
-      tensor_cast.add_rms_norm_dynamic_quant_mxfp4, tensor_cast.add_rms_norm_dynamic_quant2_mxfp4,
-    ]
-    kernels: AddRmsNormDynamicQuant
   - {ops: tensor_cast.quantize, kernels: [AscendQuantV2, AscendQuantV2Aicore], tc_input_count: 1}
   - ops: [tensor_cast.dynamic_quantize_symmetric, tensor_cast.dynamic_quantize_asymmetric]
     kernels: DynamicQuant
@@ -106,9 +78,7 @@ rules:
     ]
     tc_input_count: 2
   - {ops: tensor_cast.apply_rope_single, kernels: *rope, tc_input_count: 1}
-  - {ops: tensor_cast.reshape_and_cache, kernels: ReshapeAndCacheNdKernel}
   - {ops: tensor_cast.concat_and_cache_mla, kernels: ReshapeAndCacheNdKernel, tc_input_count: 2}
-  - {ops: tensor_cast.kv_rmsnorm_rope_cache, kernels: KvRmsNormRopeCache}
   - ops: [tensor_cast.attention, tensor_cast.attention_quant]
     kernels: FusedInferAttentionScore
     query_mode: attention_special
@@ -121,19 +91,8 @@ rules:
   - {ops: [tensor_cast.mla_sparse_attention, tensor_cast.mla_sparse_attention_quant], composite: true, decomposer: true}
 
   # Mixture of experts
-  - {ops: tensor_cast.moe_gating_top_k_softmax, kernels: MoeGatingTopK}
   - {ops: tensor_cast.init_routing_v2, kernels: MoeTokenPermute, tc_input_count: 2}
   - {ops: tensor_cast.unpermute_tokens, kernels: MoeTokenUnpermute, tc_input_count: 1}
-  - ops: [
-      tensor_cast.grouped_matmul, tensor_cast.grouped_matmul_swiglu, tensor_cast.grouped_matmul_quant,
-      tensor_cast.grouped_matmul_quant_int4, tensor_cast.grouped_matmul_fp8, tensor_cast.grouped_matmul_mxfp4,
-    ]
-    kernels: GroupedMatmul
-  - ops: [
-      tensor_cast.grouped_matmul_quant_swiglu, tensor_cast.grouped_matmul_quant_int4_swiglu,
-      tensor_cast.grouped_matmul_fp8_swiglu, tensor_cast.grouped_matmul_mxfp4_swiglu,
-    ]
-    kernels: GroupedMatmulSwigluQuant
   - ops: [
       tensor_cast.dispatch_ffn_combine, tensor_cast.dispatch_ffn_combine_quant,
       tensor_cast.dispatch_ffn_combine_quant_int4, tensor_cast.dispatch_ffn_combine_fp8,

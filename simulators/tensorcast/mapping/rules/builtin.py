@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, NonNegativeFloat
 
+from opledger.collectors.operators.catalogue import served_by_built_ins
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema
 
@@ -46,11 +47,11 @@ class Rules:
 
 
 def builtin_rules(stack: Stack) -> Rules:
-    """The base rules, and for an Ascend stack the overlay that was written for the nearest versions."""
+    """What the built-in declarations serve, then the base rules, then an Ascend stack's nearest overlay."""
     names = [_nearest(stack)] if stack.kind == "npu" else ["base"]
     while names[0] != "base":
         names.insert(0, _files()[names[0]].extends)
-    rules = Rules(sources=names)
+    rules = Rules(sources=names, entries={op: kernel_keys([kernel]) for op, kernel in _declared().items()})
     for name in names:
         file = copy.deepcopy(_files()[name])
         rules.settings = merged(rules.settings, file.settings)
@@ -76,8 +77,9 @@ def views() -> set[str]:
 
 def common_ops() -> set[str]:
     """The operators that every stack's rules map."""
-    dropped = {op for file in _files().values() for op in file.unmapped}
-    return views() | {_overload(op) for rule in _files()["base"].rules for op in rule.ops if op not in dropped}
+    dropped = {_overload(op) for file in _files().values() for op in file.unmapped}
+    ruled = {_overload(op) for rule in _files()["base"].rules for op in rule.ops}
+    return views() | ((ruled | _declared().keys()) - dropped)
 
 
 def kernel_keys(kernels: list[str]) -> Entry:
@@ -91,6 +93,11 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 @cache
+def _declared() -> dict[str, str]:
+    return {_overload(op): kernel for op, kernel in served_by_built_ins().items()}
+
+
+@cache
 def _files() -> dict[str, _RuleFile]:
     return {path.stem: Document.read(path).validate(_RuleFile) for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
@@ -100,7 +107,7 @@ def _overload(op: str) -> str:
 
 
 def _nearest(stack: Stack) -> str:
-    """vLLM's version decides, then CANN's. Of two that are equally near, the newer."""
+    """The overlay nearest to the stack in vLLM's version, then in CANN's. Of two equally near, the newer."""
 
     def number(version: str) -> int:
         major, minor, *_ = [*map(int, re.findall(r"\d+", version)), 0]

@@ -113,6 +113,12 @@ def _check_override(document: Document, op: str, entry: MappingEntry | None, rul
         raise document.error(key, f"replaces the whole entry, so it needs {needs}")
 
 
+def overridden_ops(directory: Path) -> set[str]:
+    """The operators whose entries the user's overrides replace or remove."""
+    path = directory / OVERRIDES
+    return set(Document.read(path).validate(_UserRules).operator_mappings) if path.exists() else set()
+
+
 def save_served(directory: Path, served: Mapping[str, str]) -> None:
     """Remembers which simulator operators plugins answer, so that publishing need not load the plugins."""
     if served:
