@@ -72,8 +72,10 @@ class Sigmoid(Unary):
 
 
 class Swish(Unary):
+    """SiLU, under the name of its Ascend kernel."""
+
     kernel_type = "Swish"
-    serves = ("tensor_cast.silu.default",)
+    serves = ("aten.silu.default", "tensor_cast.silu.default")
     ascend = Reference("torch.nn.functional.silu", ("aclnnSilu",))
 
     def function(self) -> Callable[[Tensor], Tensor]:
