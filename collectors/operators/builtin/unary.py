@@ -18,6 +18,7 @@ from opledger.collectors.operators import (
     expect,
     slots,
     torch,
+    torch_npu,
 )
 from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import FLOATS
@@ -109,6 +110,24 @@ class Gelu(Unary):
 
     def formula(self, x: Tensor) -> Tensor:
         return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+class GeluV2(Unary):
+    """The exact function, which is `aten.gelu`'s default. The simulator asks for the tanh form with the same query."""
+
+    kernel_type = "GeluV2"
+    serves = ("aten.gelu.default",)
+    ascend = Reference("torch_npu.npu_gelu", ("aclnnGeluV2",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.nn.functional.gelu
+
+    def npu(self, case: Case, tensors: list[Any]) -> Call:
+        # On an NPU, torch's own gelu may ignore `approximate` and launch Gelu.
+        return lambda: torch_npu.npu_gelu(tensors[0], approximate="none")
+
+    def formula(self, x: Tensor) -> Tensor:
+        return x * torch.erfc(-x / math.sqrt(2)) / 2
 
 
 class Pow(Unary):
