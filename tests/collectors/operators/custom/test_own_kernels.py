@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from ascend.ascend_host import ascend_cluster
+from ascend_host import ascend_cluster
 from kernel_runs import EXAMPLE, PYASC, PYPTO, entry, run
 
 from opledger.collectors.operators.catalogue import load_catalogue

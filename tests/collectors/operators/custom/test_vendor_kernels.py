@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from ascend.ascend_host import ascend_cluster
+from ascend_host import ascend_cluster
 from kernel_runs import DOUBLES, EXAMPLE, PYASC, PYPTO, entry, run
 
 from opledger.collectors.operators.catalogue import load_catalogue
