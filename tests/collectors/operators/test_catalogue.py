@@ -146,3 +146,9 @@ def test_the_fused_expert_layer_spreads_tokens_evenly_and_its_reference_allows_i
 def test_a_nan_outside_the_sampled_elements_is_still_wrong():
     output = torch.tensor([1.0, torch.nan])
     assert "NaN" in mismatch(output, [Expected(torch.ones(1), lambda tensor: tensor[:1])])
+
+
+@pytest.mark.parametrize(("kernel", "at_minus_three"), [("GeluV2", -0.0040497), ("Gelu", -0.0036374)])
+def test_the_exact_gelu_and_its_tanh_form_are_different_kernels(kernel, at_minus_three):
+    operator, x = CATALOGUE[kernel], torch.tensor(-3.0, dtype=torch.float64)
+    assert [operator.function()(x).item(), operator.formula(x).item()] == pytest.approx([at_minus_three] * 2, abs=1e-7)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from made_up import CPU
+from made_up import A3, CPU
 from simulated import CATALOGUE, attention, event, ids, t, write
 
 from opledger.collectors.operators.catalogue import load_catalogue, served_by_built_ins, served_by_plugins
@@ -178,3 +178,17 @@ def test_an_override_wins_over_a_plugin_whether_it_replaces_or_removes(plan, tmp
     result = plan([TANH, event("aten.exp", [X], X)], source).json
     assert {case["kernel_type"] for case in result["cases"]} == {"Sigmoid"}
     assert [each["op"] for each in result["unsupported"]] == ["aten.exp.default"]
+
+
+@pytest.mark.parametrize("stack", [CPU, A3], ids=str)
+@pytest.mark.parametrize(
+    ("op", "kernel"), [("aten.gelu", "GeluV2"), ("tensor_cast.gelu", "Gelu"), ("aten.silu", "Swish")]
+)
+def test_gelu_and_silu_are_mapped_planned_padded_and_swept(opledger, plan, tmp_path, stack, op, kernel):
+    entries = yaml.safe_load(opledger("mapping", "--stack", stack).out)["operator_mappings"]
+    assert entries[f"{op}.default"]["kernel_type"] == kernel
+    call = event(op, [t(1, 20, 320)], t(1, 20, 320))
+    trace = write(tmp_path / "one.json", [call])
+    result = opledger("plan", "--stack", stack, "--trace", trace, "--json")
+    assert planned(result) == [f"{kernel} bf16[{size},320]" for size in (20, 32, 64)]
+    assert planned(plan([attention(20, 1, 9), call], tokens=[128])) == [f"{kernel} bf16[128,320]"]
