@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Two test processes, which take whole files in the order that tests/conftest.py gives.
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-services test-vendor test-simulator test-npu lint
 
@@ -9,14 +11,14 @@ run: $(VENV)/.runtime
 	$(BIN)/opledger run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not services and not vendor and not simulator and not npu" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not services and not vendor and not simulator and not npu" $(ARGS)
 
 # docs/development.md says what these four need.
 test-services: $(VENV)/.dev
 	$(BIN)/pytest -m services $(ARGS)
 
 test-vendor: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m vendor $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m vendor $(ARGS)
 
 test-simulator: $(VENV)/.dev
 	$(BIN)/pytest -m simulator $(ARGS)

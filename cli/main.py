@@ -1,5 +1,6 @@
 """The `opledger` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -11,7 +12,10 @@ from opledger.cli import captures, database, doctor, history, nightly, pull, run
 from opledger.cli.output import log, print_json
 from opledger.core.errors import OpledgerError
 
+# Seconds that the interpreter gets to shut down after a command, before the process is ended by force.
 _EXIT_SECONDS = 5
+# New objects between garbage collections. At Python's default of 700, collecting slows importing Prefect and pandas.
+_GC_THRESHOLD = 100_000
 
 app = typer.Typer(
     help="Measure operators and collectives, and publish the databases that simulators read.",
@@ -34,7 +38,8 @@ def main() -> None:
 
 
 def script() -> None:
-    """`main` as a process of its own."""
+    """The console script: `main`, with the settings that concern the whole process. SIGTERM acts like Ctrl-C."""
+    gc.set_threshold(_GC_THRESHOLD)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         main()

@@ -1,4 +1,4 @@
-"""The flow that a cluster's worker runs. It records, and leaves publishing to the night."""
+"""The flow that a cluster's worker runs. It records measurements; the nightly flow publishes them."""
 
 from contextlib import suppress
 from typing import Any
@@ -16,8 +16,11 @@ from opledger.flows.logs import run_logs
 from opledger.tasks.nightly.setup import TRANSIENT, Setup, begun, salvage
 from opledger.tasks.running.request import Request, Summary
 
+# The label of a flow run that holds the id of the opledger run that it recorded.
 RUN_LABEL = "opledger.run-id"
+# The name of the failed state that means a host or the store was away. The nightly flow retries those.
 UNREACHABLE = "Unreachable"
+# Heartbeats sent within `collect.silence`, after which the nightly flow takes a run for dead.
 _BEATS_IN_A_SILENCE = 10
 
 
@@ -66,7 +69,8 @@ def _collect(request: Request, resume: bool) -> Summary:
     try:
         return collect_stack(request, resume and begun(request), publish=False)
     finally:
-        # The journal may be on this machine alone. If this fails too, the cluster's next run records it.
+        # Record the finished cases of an interrupted run now, since only this machine may have its journal.
+        # If that fails too, the cluster's next run records them.
         with suppress(OpledgerError, OSError):
             salvage(request)
 

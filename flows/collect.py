@@ -12,7 +12,7 @@ from opledger.tasks.running.schedule import last_moment
 
 
 def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
-    """Call it inside a flow."""
+    """Surveys, plans, measures and records one stack, each step as a Prefect task. Call it inside a flow."""
     site = tasks.survey_cluster(request.target)
     worker_settings(site)
     with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental)) as run:

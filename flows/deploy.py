@@ -24,8 +24,9 @@ from opledger.flows.nightly import nightly
 from opledger.flows.server import NO_TELEMETRY
 from opledger.tasks.nightly.setup import Setup
 
-# They mark what a later `opledger deploy` may remove.
-_TAG, _POOL_DESCRIPTION = "opledger", "Made by `opledger deploy`."
+# A later `opledger deploy` removes only deployments with this tag, and work pools with this description.
+_TAG = "opledger"
+_POOL_DESCRIPTION = "Made by `opledger deploy`."
 _RUN_SETTINGS = {
     # The client's waits double, so that nine retries outlast a quarter of an hour without a server.
     "PREFECT_CLIENT_MAX_RETRIES": "9",
@@ -39,7 +40,7 @@ _HEADER = """\
 
 
 class Deployments:
-    """Building one validates the schedule, and needs no server."""
+    """The deployments and work pools that a configuration calls for. Only `apply` needs a server."""
 
     def __init__(self, setup: Setup) -> None:
         self._entries: dict[str, dict[str, Any]] = {}
@@ -68,7 +69,7 @@ class Deployments:
         return _HEADER + yaml.safe_dump(content, sort_keys=False, width=120)
 
     def apply(self) -> list[str]:
-        """Returns what was removed, because the configuration no longer has it."""
+        """Creates or updates them, and removes those that the configuration no longer has. Returns what it removed."""
         with get_client(sync_client=True) as client, tempfile.TemporaryDirectory() as directory:
             for pool in self.pools:
                 _ensure_pool(client, pool)

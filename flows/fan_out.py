@@ -29,14 +29,19 @@ log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, None, _Result]
 
+# Seconds between two looks at each cluster's flow run.
 _POLL_S = 2.0
-# Of a stack's share of the time. The rest is for starting, and for recording.
+# The fraction of a stack's time that its run gets as a budget. The rest is for starting and recording.
 _BUDGET = 0.9
 
 
 @dataclass(frozen=True)
 class _Ending:
-    """`final` says that the cluster's other stacks need not try."""
+    """How one attempt at collecting a stack ended.
+
+    `fault` is empty on success, and `run` is the id of the run that it recorded, if any. `transient` says that another
+    attempt may succeed. `final` says that the cluster's other stacks would fail in the same way, and are not tried.
+    """
 
     fault: str = ""
     run: str = ""
@@ -47,7 +52,7 @@ class _Ending:
 def collect_all(
     client: SyncPrefectClient, targets: Sequence[ClusterConfig], asked: Mapping[str, Any]
 ) -> list[Collection]:
-    """`asked` are parameters for every collection."""
+    """Collects every target, and returns what became of each. `asked` are flow parameters that all of them get."""
     stacks: dict[str, list[ClusterConfig]] = defaultdict(list)
     for target in targets:
         stacks[target.name].append(target)
@@ -69,6 +74,8 @@ def collect_all(
 
 
 class _Cluster:
+    """Collects one cluster's stacks in turn, within the cluster's `collect.timeout`."""
+
     def __init__(self, client: SyncPrefectClient, targets: list[ClusterConfig], asked: Mapping[str, Any]) -> None:
         self._client, self._targets, self._asked = client, targets, asked
         self._name, self._pool = targets[0].name, targets[0].cluster.work_pool
@@ -89,7 +96,7 @@ class _Cluster:
         return collections
 
     def _persist(self, collection: Collection, sharing: int) -> _Waiting[tuple[Collection, _Ending]]:
-        """`sharing` stacks have yet to fit in before the deadline."""
+        """Collects one stack, retrying transient faults. The time left is split among `sharing` stacks."""
         while True:
             budget = max(1, round(_BUDGET * (self._deadline - time.monotonic()) / sharing))
             ending = yield from self._attempt(collection, budget)
@@ -110,7 +117,7 @@ class _Cluster:
                 parameters={**self._asked, **own, "resume": collection.attempts > 0},
                 flow_run_name=f"{self._name} {collection.stack.rpartition('/')[2]}".strip(),
                 timeout=0,
-                # The client sends a request again when the answer is lost.
+                # The client repeats a request whose answer was lost, which must not create a second flow run.
                 idempotency_key=uuid4().hex,
             )
         except ObjectNotFound:
@@ -127,7 +134,8 @@ class _Cluster:
             raise
 
     def _watch(self, child: UUID) -> _Waiting[_Ending]:
-        # Quiet is counted in answered polls, so that a server outage is not held against the cluster.
+        """Polls a flow run until it ends, falls silent or outlasts the deadline."""
+        # Silence is counted in answered polls, so that a server outage is not held against the cluster.
         last_sign, quiet_s = None, 0.0
         while True:
             yield
@@ -140,7 +148,8 @@ class _Cluster:
             assert run.state
             if run.state.is_final():
                 return _ending_of(run)
-            # A run that waits for its turn gets a new state whenever a worker asks for it. Late is the server's doing.
+            # A new state or heartbeat shows that a worker is alive. Even a run that waits for a free slot gets a new
+            # state whenever a worker asks for it. Scheduled and Late show nothing, because the server sets them.
             sign = None if run.state.name in ("Scheduled", "Late") else (run.state.id, run.labels.get(HEARTBEAT_LABEL))
             last_sign, quiet_s = sign, quiet_s + _POLL_S if sign == last_sign else 0
             started = not run.state.is_scheduled() and not run.state.is_pending()

@@ -1,4 +1,7 @@
-"""Signs of life. Prefect alone leaves a run Running when its machine dies, and running when its worker does."""
+"""Noticing that a flow run, or its Prefect worker, has died.
+
+Prefect does neither. A run whose machine dies stays in the state Running, and a run whose worker dies keeps going.
+"""
 
 import itertools
 import os
@@ -36,7 +39,10 @@ def tied_to_worker() -> Iterator[None]:
 
 @contextmanager
 def heartbeats(flow_run: UUID, interval_s: float) -> Iterator[None]:
-    """Counts up a label of the run. Crashes a run that has been given up, so that it leaves the devices to the next."""
+    """Increments a label of the flow run every `interval_s`, which shows the nightly flow that the run is alive.
+
+    If the server already has the run in a final state, this process is ended, which frees the devices for a retry.
+    """
     ended = threading.Event()
 
     def beat() -> None:

@@ -9,7 +9,7 @@ from prefect.logging.handlers import APILogHandler
 
 
 class _Handler(APILogHandler):
-    """Progress comes with every case, and is passed on for each tenth."""
+    """Sends log records to Prefect. Progress is logged after every case, and sent only at each tenth of the total."""
 
     _tenths = -1
 

@@ -17,7 +17,10 @@ from opledger.core.errors import InputError, OpledgerError
 from opledger.flows.server import NO_TELEMETRY, ending_with_us
 
 _HOST = "127.0.0.1"
-_START_S, _STOP_S = 300, 45
+# Seconds that the server has to answer after it is started.
+_START_S = 300
+# Seconds that a process has to end after SIGTERM, before it is killed.
+_STOP_S = 45
 _SERVER_SETTINGS = {
     # Leases kept in memory are lost in a restart, and their slots stay taken for good.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
@@ -26,7 +29,7 @@ _SERVER_SETTINGS = {
 
 
 class Services(ExitStack):
-    """Prefect's processes. They are stopped last first, since a worker hangs when its server goes before it."""
+    """Prefect's server and workers. They are stopped in reverse order, since a worker hangs without its server."""
 
     def __init__(self, home: Path, port: int) -> None:
         """Points this process, and those that it starts, at a server that keeps its state in `home`."""
@@ -90,7 +93,10 @@ class Services(ExitStack):
 
 
 def _close_leftover_runs() -> None:
-    """A worker that stops kills its runs without telling the server. They would stay Running, and hold their slots."""
+    """Marks the flow runs that an earlier `opledger serve` left unfinished as crashed.
+
+    A worker that stops kills its runs without telling the server. They would stay Running, and hold their slots.
+    """
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.states import Crashed

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from opledger.core.errors import OpledgerError
 
-# They have to be set on servers, workers and clients alike. deployments/prefect.env repeats them for services.
+# These must be set on servers, workers and clients alike. deployments/prefect.env repeats them for services.
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -26,7 +26,8 @@ _DEFAULTS = {
     # Prefect prints a traceback for every error, and opledger reports them itself.
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
 }
-# Reads to the end of stdin, which comes when opledger is gone. A byte means that it stopped the server itself.
+# A program that waits for its stdin to close, and then sends SIGTERM to the process in its argument. opledger writes a
+# byte first when it exits in good order, and then the program does nothing.
 _WATCHDOG = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
 
 
@@ -90,7 +91,7 @@ def _started_apart(stack: ExitStack) -> Iterator[None]:
 
 @contextmanager
 def ending_with_us(pid: int) -> Iterator[None]:
-    """If this process is killed inside the block, that one is terminated."""
+    """Terminates the process `pid` if this process is killed inside the block."""
     command = [sys.executable, "-c", _WATCHDOG, str(pid)]
     with Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
         try:

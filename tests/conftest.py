@@ -1,8 +1,11 @@
+import gc
 import json
 import os
+import shutil
+import sqlite3
 import sys
 import tempfile
-from contextlib import nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +17,23 @@ from opledger.flows.server import configure_prefect, prefect_api
 
 pytest_plugins = ["capture_fixtures"]
 
+# These files run first, so that no test process is left with a long one while the other has nothing to do.
+_LONG_FILES = (
+    "test_installed.py",
+    "test_kernel_mode.py",
+    "test_faults.py",
+    "test_real_economy.py",
+    "test_validating.py",
+    "test_public_surface.py",
+    "test_own_kernels.py",
+    "test_doctor.py",
+    "test_store_full_disk.py",
+    "test_store_snapshots.py",
+)
+
+# As in the console script. With Prefect, pandas and torch loaded, each full collection is slow.
+gc.set_threshold(100_000)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -24,6 +44,11 @@ for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
 os.environ.update(PREFECT_HOME=f"{_HOME.name}/prefect", OPLEDGER_LOCK_DIR=f"{_HOME.name}/locks")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", XDG_STATE_HOME=f"{_HOME.name}/state")
 configure_prefect()
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(_LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @dataclass
@@ -52,8 +77,23 @@ def opledger(capsys, monkeypatch, tmp_path):
     return invoke
 
 
+@contextmanager
+def _embedded_server(template):
+    """Migrating Prefect's database takes most of a first start, so the first process leaves a copy at `template`."""
+    database = Path(os.environ["PREFECT_HOME"], "prefect.db")
+    if template.exists() and not database.exists():
+        database.parent.mkdir(exist_ok=True)
+        shutil.copy(template, database)
+    with prefect_api():
+        draft = template.with_suffix(f".{os.getpid()}")
+        with closing(sqlite3.connect(database)) as source, closing(sqlite3.connect(draft)) as copy:
+            source.backup(copy)
+        draft.replace(template)
+        yield
+
+
 @pytest.fixture(scope="session")
-def prefect():
+def prefect(tmp_path_factory, worker_id):
     """One real Prefect server for the test process and the commands that it starts.
 
     OPLEDGER_TEST_PREFECT_URL names a running one instead, which saves a developer its start-up.
@@ -62,7 +102,10 @@ def prefect():
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     url = os.environ.get("OPLEDGER_TEST_PREFECT_URL")
-    with nullcontext() if url else prefect_api(), pytest.MonkeyPatch.context() as patch:
+    # Parallel test processes have their directories side by side in that of the whole session.
+    own = tmp_path_factory.getbasetemp()
+    template = (own if worker_id == "master" else own.parent) / "prefect.db"
+    with nullcontext() if url else _embedded_server(template), pytest.MonkeyPatch.context() as patch:
         url = url or SubprocessASGIServer().api_url
         patch.setenv("PREFECT_API_URL", url)
         with temporary_settings({PREFECT_API_URL: url}):

@@ -12,12 +12,17 @@ Step = Callable[[], Any]
 
 
 class Device:
+    """An adapter for one kind of device.
+
+    `backend` is torch.distributed's name for its collective library, and `timing` the ledger's name for its timer.
+    """
+
     kind: ClassVar[DeviceKind]
     backend: ClassVar[str]
     timing: ClassVar[str]
 
     def __init__(self, index: int) -> None:
-        """Makes the device this process's own."""
+        """Selects the device with this index for all of the process's work."""
         self.index = index
         self._eviction: torch.Tensor | None = None
 
@@ -27,11 +32,14 @@ class Device:
 
     @classmethod
     def describe(cls) -> dict[str, Any]:
-        """`chip`, `driver`, `libraries`, `memory_bytes`, `cache_bytes`, and `devices`: a host-wide name for each."""
+        """Facts about this host's devices: `chip`, `driver`, `libraries`, `memory_bytes`, `cache_bytes` and `devices`.
+
+        `devices` has a name for each visible device, which is the same for every process on the host.
+        """
         raise NotImplementedError
 
     def join(self, indices: list[int]) -> None:
-        """Prepares for being one rank of a group, which has these devices on this host."""
+        """Prepares to be one rank of a group. `indices` are the group's devices on this host."""
 
     def place(self, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         if spec.format == NZ:
@@ -45,7 +53,7 @@ class Device:
         raise NotImplementedError
 
     def evict_cache(self) -> None:
-        """Reads twice the last-level cache. Writing would leave dirty lines for the timed call to pay for."""
+        """Reads a buffer of twice the last-level cache's size. Writing would leave the timed call dirty lines."""
         if self._eviction is None:
             self._eviction = self.move(torch.ones(self.cache_bytes() // 2))
         self._eviction.sum()
@@ -72,7 +80,7 @@ class EventTimedDevice(Device):
 
     def time(self, call: Step, count: int, before: Step | None) -> list[float]:
         samples = []
-        # In portions, because a full launch queue would block the host and let the stream catch up with it.
+        # Twenty calls at a time, because a full launch queue would block the host until the stream had caught up.
         for done in range(0, count, 20):
             events = [[self.module.Event(enable_timing=True) for _ in range(2)] for _ in range(min(20, count - done))]
             self.hold_stream(len(events))

@@ -28,8 +28,9 @@ class Cpu(Device):
         torch.set_num_threads(1)
 
     def join(self, indices: list[int]) -> None:
-        # gloo's socket thread spins while a sibling holds its lock. If it preempts that sibling, or the two have only
-        # one core, a collective takes a scheduler tick of 4 ms instead of 0.4.
+        # gloo's socket thread spins while another thread holds its lock. If it takes that thread's core, a collective
+        # lasts a scheduler tick of 4 ms instead of 0.4 ms. So the ranks share their cores, and SCHED_BATCH keeps a
+        # waking thread from preempting a running one.
         os.sched_setaffinity(0, {self._cores[index] for index in indices})
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -76,7 +77,7 @@ class Cpu(Device):
 
 
 def _memory_bytes() -> int:
-    """What is free, within the container's limit."""
+    """The host's available memory, or the container's limit if that is lower."""
     free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     files = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
     limits = [text for path in files if path.exists() and (text := path.read_text().strip()).isdigit()]

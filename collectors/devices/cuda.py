@@ -8,7 +8,8 @@ import torch
 
 from opledger.collectors.devices.base import EventTimedDevice
 
-# About 0.25 ms at 2 GHz: longer than the host takes to queue one call of a composed operator.
+# GPU cycles for which the stream is held for each call to be queued. That is about 0.25 ms at 2 GHz, which is longer
+# than the host takes to queue an operator of several kernels.
 _HOLD_CYCLES_PER_CALL = 500_000
 
 

@@ -13,6 +13,7 @@ from opledger.collectors.devices.base import EventTimedDevice
 from opledger.collectors.operators.lazy import torch_npu
 from opledger.core.tensors import NZ, TensorSpec
 
+# CANN's number for the FRACTAL_NZ format.
 _NZ_FORMAT_ID = 29
 
 
@@ -24,7 +25,7 @@ class Npu(EventTimedDevice):
         super().__init__(index)
         self.module = torch_npu.npu
         self.module.set_device(index)
-        # Prebuilt kernels, as vllm-ascend uses. Without the second flag a cast to FRACTAL_NZ only warns.
+        # Use prebuilt kernels, as vllm-ascend does. Without internal formats, a cast to FRACTAL_NZ would only warn.
         self.module.set_compile_mode(jit_compile=False)
         self.module.config.allow_internal_format = True
 

@@ -8,7 +8,11 @@ from opledger.core.measurement import Status
 
 @dataclass(frozen=True)
 class Attempt:
-    """`retry` marks a failure that was not the case's own doing. `files` are texts to keep with the run, by name."""
+    """One try at a case: its status, and each rank's samples if it was timed.
+
+    `retry` marks a failure that the case did not cause, such as a lost host. `place` names the devices that ran it.
+    `files` holds texts to keep with the run, such as generated code, by file name.
+    """
 
     case_id: str
     status: Status

@@ -23,13 +23,15 @@ else:
     HostAgent(Path(__file__).parent).serve()
 """
 
-# What the worker loads in a plugin's place. It knows the plugin's kernels even on a host where that does not load.
+# The module through which the worker loads a plugin. It lists the plugin's kernel types, so that on a host where the
+# plugin cannot be imported, exactly those kernels fail.
 _PLUGIN = """\
 from opledger.collectors.operators.catalogue import declarations_on_host
 globals().update(declarations_on_host({module!r}, {kernel_types!r}))
 """
 
-# The whole command line for a host. It reads the archive from stdin and nothing beyond it, then runs it as the agent.
+# The program that a host is started with, as `python -c BOOTSTRAP SIZE`. It saves the first SIZE bytes of stdin as the
+# archive and runs that as the agent, which reads its commands from the rest of stdin.
 BOOTSTRAP = """\
 import os, sys, tempfile
 path = os.path.join(os.path.realpath(tempfile.mkdtemp(prefix="opledger-")), "worker.pyz")
@@ -43,7 +45,7 @@ os.execv(sys.executable, [sys.executable, path])
 
 @cache
 def bundle(plugins: tuple[str, ...] = ()) -> bytes:
-    """Plugins that are files or folders travel in it. Those that are module names must be installed on the hosts."""
+    """The archive, with the plugins that are files or folders. One named as a module must be installed on the hosts."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("__main__.py", _MAIN)
@@ -59,7 +61,7 @@ def bundle(plugins: tuple[str, ...] = ()) -> bytes:
 
 
 def _add_plugin(archive: zipfile.ZipFile, plugin: str, name: str) -> str:
-    """Returns its module. Files keep their names, which errors show."""
+    """Adds the plugin's files and returns the module to import. Files keep their names, because errors show them."""
     path = Path(plugin)
     if path.name == "__init__.py":
         _add_package(archive, path.parent, path.parent.name)

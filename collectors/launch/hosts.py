@@ -23,8 +23,9 @@ from opledger.core.errors import OpledgerError
 
 Event = dict[str, Any]
 
-# A remote end that has been silent for this long counts as dead, on both sides.
+# Seconds without a message after which each end of an SSH connection takes the other for dead.
 _SILENCE_S = 20.0
+# Seconds that a remote agent has to send its first message, which covers logging in and receiving the archive.
 _CONNECT_S = 120.0
 
 
@@ -34,7 +35,11 @@ class HostError(OpledgerError):
 
 @dataclass(frozen=True)
 class Host:
-    """Without `ssh`, this machine. `prefix` goes before the interpreter, as `docker exec -i NAME` or `srun` would."""
+    """A machine that runs workers, and the way to start Python on it.
+
+    `ssh` is the command that reaches it, and is empty for this machine. `prefix` goes before the interpreter, such as
+    `docker exec -i NAME` or `srun`. `address` is where ranks on other hosts connect to it.
+    """
 
     name: str
     python: str
@@ -50,7 +55,11 @@ class Host:
 
 @dataclass(frozen=True)
 class Slot:
-    """One device. `index` is torch's number for it, and `identity` its name throughout the host."""
+    """One device of a host.
+
+    `index` is torch's number for it, which depends on the devices that are visible. `identity` is the same for every
+    process on the host, and names the device's lock.
+    """
 
     host: Host
     index: int
@@ -61,6 +70,8 @@ class Slot:
 
 
 class _Connection:
+    """The process that runs one host's agent, with a thread that writes its commands and one that reads its events."""
+
     def __init__(self, host: Host, archive: bytes, events: "queue.Queue[Event]") -> None:
         self.host, self.hostname, self.home, self.heard = host, "", "", time.monotonic()
         self.running: set[str] = set()
@@ -106,7 +117,7 @@ class _Connection:
         self._outbox.put(None)
 
     def close(self, patience_s: float) -> str:
-        """Ends the connection, and returns the last thing that it complained of."""
+        """Ends the connection, and returns one line on why its process ended."""
         self.hang_up()
         try:
             self._popen.wait(patience_s)
@@ -118,7 +129,10 @@ class _Connection:
 
 
 class HostConnections:
-    """The agents of some hosts. When a host is lost, each of its processes gets an `exit` event that says so."""
+    """Connections to the agents of some hosts, whose events arrive as one stream.
+
+    When a host is lost, each of its running processes gets an `exit` event with the cause.
+    """
 
     def __init__(self, hosts: Sequence[Host], plugins: Sequence[str] = ()) -> None:
         self._events: queue.Queue[Event] = queue.Queue()
@@ -152,19 +166,24 @@ class HostConnections:
         return self._connections[host].home
 
     def lock(self, slots: Sequence[Slot], wait_s: float, announce: Callable[[str], None]) -> None:
-        """Takes the devices host by host, in an order that every run shares, so that two runs cannot deadlock."""
+        """Takes the devices host by host, in an order that every run shares, so that two runs cannot deadlock.
+
+        Raises HostError if another run still holds one after `wait_s`. A host's slow answer is no error.
+        """
         deadline = time.monotonic() + wait_s
-        # Two names for one machine would otherwise wait for each other.
+        # Two hosts may be names for one machine. Its devices are locked once, or this run would wait for itself.
         taken: set[tuple[str, str]] = set()
         for host in sorted({slot.host for slot in slots}, key=lambda host: host.name):
             machine = self._connections[host].hostname
             names = {slot.identity for slot in slots if slot.host == host and (machine, slot.identity) not in taken}
             taken |= {(machine, name) for name in names}
             self._connections[host].send("lock", names=sorted(names))
+            held = False
             while not self.lost(host) and (event := self.next_event(0.2) or {}).get("event") != "locked":
                 if event.get("event") == "waiting":
+                    held = True
                     announce(f"waiting for {event['device']} on {host.name}, which another run is using")
-                if time.monotonic() > deadline:
+                if held and time.monotonic() > deadline:
                     raise HostError(f"{host.name}: another run has held the devices for {wait_s:.0f} s")
 
     def unlock(self) -> None:
@@ -183,7 +202,10 @@ class HostConnections:
         job: Any = None,
         defaults: Mapping[str, str] | None = None,
     ) -> None:
-        """`defaults` are environment variables that the host's own and the configured ones override."""
+        """Starts `argv`, a worker for `job`, or that worker under `argv`. Its events carry `name`.
+
+        `defaults` are environment variables that apply unless the host or the configuration sets them.
+        """
         connection = self._connections[host]
         if connection.lost:
             self._backlog.append({"event": "exit", "name": name, "host": host, "code": 255, "log": connection.lost})
@@ -200,7 +222,10 @@ class HostConnections:
         return self._backlog.popleft() if self._backlog else None
 
     def call(self, hosts: Sequence[Host], timeout_s: float, argv: Sequence[str] = (), job: Any = None) -> list[Event]:
-        """Runs one process on each host, while nothing else runs. Returns their `exit` events, with any `answer`."""
+        """Runs one process on each host, and returns their `exit` events, each with the `answer` that it gave, if any.
+
+        Nothing else may be running, because the events of other processes are dropped.
+        """
         names = {self.new_name(): host for host in hosts}
         for name, host in names.items():
             self.start(host, name, argv, job)

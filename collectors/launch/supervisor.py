@@ -19,7 +19,9 @@ from opledger.core.stack import DeviceKind
 from opledger.core.stopping import StoppingRule
 
 MSPROF_SWITCHES = ("--task-time=l1", "--ai-core=on", "--aic-metrics=PipeUtilization")
+# What HCCL and the operating system log when a port is in use. No case is blamed for that.
 _PORT_TAKEN = re.compile(r"EJ0003|EI0019|Address already in use")
+# Starts in a row that may fail before reaching a case. After that many, all of the lane's cases fail.
 _FRUITLESS_STARTS = 2
 
 
@@ -40,6 +42,8 @@ class WorkerSettings:
 
 @dataclass(eq=False)
 class Rank:
+    """One worker process. `done` says that it got through all its cases, and `ending` is its `exit` event."""
+
     slot: Slot
     name: str
     started: bool = False
@@ -50,7 +54,11 @@ class Rank:
 
 @dataclass
 class Launch:
-    """One start of a lane's workers. `attempts` are in the order of the job's cases."""
+    """One start of a lane's workers.
+
+    `attempts` are the results so far, in the order of `cases`. `failure` is the status and the reason with which the
+    workers were stopped; an empty reason is later taken from their logs.
+    """
 
     ranks: list[Rank]
     cases: list[Case]
@@ -58,6 +66,11 @@ class Launch:
     in_case: bool = False
     ended: list[Rank] = field(default_factory=list)
     failure: tuple[Status, str] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the workers have finished starting, and have reached their first case."""
+        return self.in_case or bool(self.attempts)
 
 
 class Lane:
@@ -71,18 +84,32 @@ class Lane:
 
 
 class Supervisor:
+    """Starts workers for each lane, holds them to their deadlines, and starts new ones after a failure.
+
+    `deliver` gets each attempt as it ends, except those whose time must first be read from a profiler's capture.
+    Those stay in `launches`. Deadlines and `starting_seconds` are measured on `clock`.
+    """
+
     def __init__(
-        self, connections: HostConnections, settings: WorkerSettings, logs: Path, deliver: Callable[[Attempt], None]
+        self,
+        connections: HostConnections,
+        settings: WorkerSettings,
+        logs: Path,
+        deliver: Callable[[Attempt], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`deliver` gets each attempt as it ends, except those whose time is still in a capture."""
         self._connections, self._settings, self._logs, self._deliver = connections, settings, logs, deliver
+        self._clock = clock
         self.launches: list[Launch] = []
+        # Wall time within `run` during which workers were starting and no running worker had begun a case.
+        # It includes the restarts after failures. Lanes that start together count once.
+        self.starting_seconds = 0.0
 
     def run(self, lanes: Sequence[Lane], until: float = math.inf) -> None:
-        """Returns when every case has an attempt, or at the monotonic time `until`."""
+        """Returns when every case has an attempt, or when the clock has passed `until`."""
         owners: dict[str, tuple[Lane, Rank]] = {}
         while any(lane.launch or lane.pending for lane in lanes):
-            now = time.monotonic()
+            now = self._clock()
             for lane in lanes:
                 if now > until and lane.pending:
                     lane.pending.clear()
@@ -92,12 +119,15 @@ class Supervisor:
                 elif now > lane.deadline:
                     self._time_out(lane)
             event = self._connections.next_event(0.1)
+            launches = [lane.launch for lane in lanes if lane.launch]
+            if launches and not any(launch.has_begun for launch in launches):
+                self.starting_seconds += self._clock() - now
             if event and event.get("name") in owners:
                 self._handle(*owners[event["name"]], event)
 
     def _launch(self, lane: Lane) -> Launch:
         lane.launch = Launch([Rank(slot, self._connections.new_name()) for slot in lane.slots], list(lane.pending))
-        lane.deadline = time.monotonic() + self._settings.startup_timeout_s
+        lane.deadline = self._clock() + self._settings.startup_timeout_s
         self.launches.append(lane.launch)
         several_hosts = len({slot.host for slot in lane.slots}) > 1
         # Across hosts, the others start once rank 0 has said where it listens.
@@ -127,7 +157,8 @@ class Supervisor:
         }
         defaults = {} if endpoint else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if settings.kind == "npu":
-            # Ports follow from the first device, which this job has locked, and move on with each start.
+            # Each device has its own range of ports, so jobs on other devices cannot collide with this one.
+            # Each start takes the next quarter of the range, in case the last one's ports are still taken.
             number = int(re.sub(r"\D", "", first.slot.identity))
             defaults["HCCL_IF_BASE_PORT"] = str(61000 + 128 * (number % 32) + 32 * (len(self.launches) % 4))
             defaults["HCCL_EXEC_TIMEOUT"] = str(min(1000, math.ceil(timeout_s)))
@@ -149,7 +180,7 @@ class Supervisor:
         elif kind in ("start", "result", "done"):
             launch.in_case, rank.done = kind == "start", kind == "done"
             if not launch.failure:
-                lane.deadline = time.monotonic() + (
+                lane.deadline = self._clock() + (
                     self._settings.export_timeout_s if rank.done else self._settings.case_timeout_s
                 )
             if kind == "result":
@@ -160,7 +191,8 @@ class Supervisor:
         elif kind == "exit":
             rank.ending = event
             launch.ended.append(rank)
-            # The worker's own record decides: msprof exits with 0 after a crash, and torch_npu can crash on exit.
+            # Only the `done` event shows success. The exit status does not: msprof exits with 0 after a crash, and
+            # torch_npu can crash while exiting.
             if not rank.done:
                 self._stop(lane, "crashed", "")
             if all(each.ending or not each.started for each in launch.ranks):
@@ -180,7 +212,7 @@ class Supervisor:
             lane.deadline = math.inf
             for rank in lane.launch.ranks:
                 self._connections.kill(rank.slot.host, rank.name)
-        elif lane.launch.in_case or lane.launch.attempts:
+        elif lane.launch.has_begun:
             self._stop(lane, "timeout", f"no result within {self._settings.case_timeout_s:g} s")
         else:
             self._stop(lane, "timeout", f"not ready within {self._settings.startup_timeout_s:g} s")
@@ -189,11 +221,12 @@ class Supervisor:
         if lane.launch is None or lane.launch.failure:
             return
         lane.launch.failure = (status, reason)
-        lane.deadline = time.monotonic() + self._settings.export_timeout_s
+        lane.deadline = self._clock() + self._settings.export_timeout_s
         for rank in lane.launch.ranks:
             self._connections.kill(rank.slot.host, rank.name, rank.pid if self._settings.profiler == "msprof" else None)
 
     def _settle(self, lane: Lane, launch: Launch) -> None:
+        """Once all ranks have ended: keeps their logs, and decides which cases a failure is recorded against."""
         lane.launch, lane.deadline = None, math.inf
         endings = [(launch.ranks.index(rank), rank.ending) for rank in launch.ended if rank.ending]
         for index, ending in endings:

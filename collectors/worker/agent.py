@@ -27,11 +27,15 @@ from typing import Any
 from opledger.collectors.worker.journal import FILE_NAME
 from opledger.collectors.worker.locks import try_lock
 
+# Seconds between the events that tell the supervisor that this host is alive.
 HEARTBEAT_S = 1.0
+# How much of the end of a process's output is sent with its `exit` event.
 _LOG_TAIL_BYTES = 16_384
 
 
 class _Process:
+    """A started process, in a process group and a directory of its own. It inherits the device locks."""
+
     def __init__(self, directory: Path, argv: list[str], env: dict[str, str], locks: list[int]) -> None:
         self.directory = directory
         (directory / FILE_NAME).touch()
@@ -58,6 +62,8 @@ class _Process:
 
 
 class _Chunks(io.RawIOBase):
+    """A file that sends what is written to it to the supervisor, as `chunk` events."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -67,6 +73,8 @@ class _Chunks(io.RawIOBase):
 
 
 class HostAgent:
+    """Serves one supervisor. The command `{"do": NAME, ...}` calls the method `_do_NAME` with its other keys."""
+
     def __init__(self, bundle: Path) -> None:
         self._bundle, self._home = bundle, bundle.parent
         self._processes: dict[str, _Process] = {}
@@ -144,7 +152,7 @@ class HostAgent:
             _emit(event="exit", name=name, code=127, log=f"cannot run {argv[0]}: {error.strerror}")
 
     def _do_kill(self, name: str, pid: int | None) -> None:
-        """With `pid`, only that member of the process's group: a profiler around it can then finish its files."""
+        """Kills the process's whole group, or with `pid` only that worker, so that its profiler can still export."""
         if process := self._processes.get(name):
             with suppress(ProcessLookupError):
                 if pid is None:

@@ -18,6 +18,7 @@ _CONTRIBUTORS = 16
 
 
 def pattern(rank: int, size: int, summed: bool) -> torch.Tensor:
+    """The values that `rank`, of `size` ranks, repeats through its buffer. `summed` keeps them small enough to add."""
     generator = torch.Generator().manual_seed(rank)
     if not summed:
         return torch.randint(-100, 101, (_PERIOD,), generator=generator)

@@ -11,7 +11,7 @@ from opledger.collectors.devices.base import Device
 
 
 class Group:
-    """A job of one rank."""
+    """The ranks of a job. This base class is for a single rank, which has nobody to wait for."""
 
     rank = 0
     size = 1
@@ -25,6 +25,8 @@ class Group:
 
 
 class Distributed(Group):
+    """Several ranks, which form torch.distributed's default process group."""
+
     def __init__(self, device: Device, spec: dict[str, Any], report: Callable[..., None]) -> None:
         self.rank, self.size = spec["rank"], spec["size"]
         device.join(spec["devices"])
@@ -43,7 +45,7 @@ class Distributed(Group):
             store = dist.TCPStore(spec["address"], port, self.size, True, timeout, **options)
             report("listening", port=port)
         dist.init_process_group(device.backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-        # Agreeing happens on the host, so that it puts no kernels into the device's stream or its profile.
+        # Barriers and exchanges use gloo, on the host, so that they add no kernels to the device's stream or profile.
         self._control = dist.new_group(backend="gloo", timeout=timeout)
 
     def barrier(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 def try_lock(name: str) -> int | None:
     """A descriptor that holds the lock, or None if another process has it."""
-    # Not under TMPDIR: two users with different settings must still meet.
+    # TMPDIR is ignored, because all users of the host must use the same lock files.
     directory = Path(os.environ.get("OPLEDGER_LOCK_DIR", "/tmp/opledger-locks"))
     with suppress(FileExistsError):
         directory.mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import gc
 import importlib
 import json
 import os
@@ -15,15 +16,20 @@ from opledger.collectors.worker.replay_case import REPLAY
 
 def work(directory: Path) -> None:
     faulthandler.enable()
-    threading.Thread(target=_die_with_keeper, args=[directory.parent / "alive"], daemon=True).start()
+    threading.Thread(target=_die_with_agent, args=[directory.parent / "alive"], daemon=True).start()
     job = json.loads((directory / "job.json").read_bytes())
     journal = Journal(directory)
     journal.report("alive", pid=os.getpid())
 
-    # Importing torch takes seconds and can crash, so it comes after the lines above.
+    # Importing torch takes seconds and can crash, so it comes after the lines above. Its objects live as long as the
+    # process, and keeping the garbage collector away from them shortens the start and the exit.
+    gc.disable()
     from opledger.collectors.worker.measuring import Measurer
     from opledger.collectors.worker.probe import ADAPTERS, probe
     from opledger.collectors.worker.replay import Replayer
+
+    gc.freeze()
+    gc.enable()
 
     if job["task"] == "probe":
         journal.report("answer", answer=probe(job["kind"]))
@@ -34,8 +40,11 @@ def work(directory: Path) -> None:
         worker(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
 
 
-def _die_with_keeper(alive: Path) -> None:
-    """The agent holds this lock for as long as it lives, and cannot clean up after a SIGKILL."""
+def _die_with_agent(alive: Path) -> None:
+    """Kills this process's group once the agent is gone, since an agent that gets SIGKILL cannot do so.
+
+    The agent holds an exclusive lock on `alive` for as long as it lives.
+    """
     with alive.open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)
     os.killpg(0, signal.SIGKILL)

@@ -23,13 +23,17 @@ from opledger.core.stopping import StoppingRule
 
 
 class Measurer:
-    """Rank 0 speaks for the group. It reports a case's start before any rank begins that case."""
+    """Checks and times a job's cases, one after another. Every rank runs one.
+
+    Only rank 0 reports starts and results. It reports a start before any rank begins that case, so that the supervisor
+    knows which case a crash belongs to.
+    """
 
     def __init__(self, job: dict[str, Any], device: Device, journal: Journal, output: Path) -> None:
         self._job, self._device, self._journal, self._output = job, device, journal, output
         self._catalogue = load_catalogue(job["plugins"])
         self._group = Distributed(device, job["group"], journal.report) if job["group"] else Group()
-        # The present case's texts to keep, which a failure needs most.
+        # Texts to keep with the current case, such as generated code. They are reported even if the case raises.
         self._files: dict[str, str] = {}
 
     def run(self) -> None:
@@ -43,7 +47,8 @@ class Measurer:
                 self._device.release()
                 operator = self._catalogue.get(record["kernel_type"])
                 if operator and operator.restarts_after_error and outcome["status"] in ("error", "out_of_memory"):
-                    # Between cases and without `done`: the supervisor blames none, and starts a worker for the rest.
+                    # An exit between cases, without `done`, makes the supervisor start a new worker for the remaining
+                    # cases without failing any.
                     return
             self._group.barrier()
             self._journal.report("done")
@@ -104,7 +109,7 @@ class Measurer:
         }
 
     def _profiler(self) -> AbstractContextManager[Any]:
-        """torch_npu's profiler, when it stands in for msprof. The two cannot be nested."""
+        """torch_npu's profiler, if the job uses it instead of msprof. The two cannot be nested."""
         if self._job["profiler"] != "torch_npu":
             return nullcontext()
         profiler = torch_npu.profiler

@@ -15,15 +15,16 @@ from opledger.collectors.devices.cpu import Cpu
 from opledger.collectors.devices.cuda import Cuda
 from opledger.collectors.devices.npu import Npu
 
-# Best first.
+# The kind `auto` takes the first of these that is available.
 ADAPTERS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}
 
+# Environment variables that can affect timings are recorded, unless their names suggest a secret.
 _RELEVANT = re.compile(r"(ASCEND|ATB|CUBLAS|CUDA|DNNL|GLOO|HCCL|MKL|NCCL|OMP|ONEDNN|PYTORCH|TASK_QUEUE|TORCH)_")
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 
 
 def probe(kind: str) -> dict[str, Any]:
-    """`kind` may be `auto`."""
+    """Describes this host's devices of one `kind`, which is a key of ADAPTERS or `auto`."""
     adapter = next((each for name, each in ADAPTERS.items() if kind in (name, "auto") and each.available()), None)
     if adapter is None:
         raise SystemExit(f"torch {torch.__version__} finds no {kind} device")

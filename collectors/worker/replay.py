@@ -15,12 +15,18 @@ from opledger.collectors.worker.measuring import Measurer
 from opledger.core.case import Case
 from opledger.core.collective import Collective, is_collective
 
+# Untimed passes through the trace before the first timed one.
 _WARM_UP_PASSES = 2
+# Timed passes that are made even if they outlast the requested duration.
 _MIN_ROUNDS = 3
 
 
 class Replayer(Measurer):
-    """Each of its cases is a whole trace. The result's `counters` hold each kernel case's microseconds in one pass."""
+    """A Measurer whose cases are whole traces.
+
+    A result's samples are the times of whole passes. Its `counters` give, by case id, the microseconds that each
+    kernel takes in one pass.
+    """
 
     def _measure(self, serial: int, case: Case) -> dict[str, Any]:
         cases, order = [Case.from_json(record) for record in case.attrs["cases"]], case.attrs["order"]
@@ -40,7 +46,7 @@ class Replayer(Measurer):
         totals: list[float] = []
         parts: list[list[float]] = []
         start, elapsed = perf_counter(), 0.0
-        # The total comes from passes of its own, because marks between the kernels take time too.
+        # Totals and parts come from separate passes, because reading the time between kernels slows a pass.
         while len(totals) < _MIN_ROUNDS or elapsed < case.attrs["seconds"]:
             totals += self._device.time(whole_pass, 1, line_up)
             line_up()
@@ -69,12 +75,12 @@ class Replayer(Measurer):
         tensors = operator.inputs(case, Maker(int(case.id[:15], 16), self._device.place))
         while True:
             yield (operator.npu if self._device.kind == "npu" else operator.portable)(case, tensors)
-            # By identity, because two slots may be one tensor.
+            # Two slots that hold one tensor must still share one after copying.
             copies = {id(tensor): tensor.clone() for tensor in tensors[1:] if isinstance(tensor, torch.Tensor)}
             tensors = [tensors[0], *(copies.get(id(tensor), tensor) for tensor in tensors[1:])]
 
     def _marked_pass(self, steps: Sequence[Step]) -> list[float]:
-        """Each step's microseconds."""
+        """Runs one pass, reading the time between steps. Returns each step's microseconds."""
         if not isinstance(self._device, EventTimedDevice):
             marks = [perf_counter_ns()]
             for step in steps:

@@ -13,11 +13,15 @@ from opledger.collectors.worker.group import Group
 from opledger.collectors.worker.markers import marker_shape
 from opledger.core.stopping import StoppingRule
 
+# The most calls that a warm-up makes.
 _WARM_UP_CALLS = 20
+# A warm-up ends early after this long. A group of ranks gets ten times as long.
 _WARM_UP_SECONDS = 0.005
 
 
 class Sampler:
+    """Times one call. `reset` runs untimed before each repetition, and so does a cache flush if `cold` is set."""
+
     def __init__(self, device: Device, group: Group, call: Step, reset: Step | None, cold: bool) -> None:
         self._device, self._group, self._call = device, group, call
         steps = [step for step in (reset, device.evict_cache if cold else None) if step]
@@ -27,7 +31,7 @@ class Sampler:
         self._before: Step | None = (lambda: [step() for step in steps]) if steps else None
 
     def timed(self, rule: StoppingRule) -> list[list[float]]:
-        """Each rank's samples. The rule follows the slowest rank, which is the one reported."""
+        """Each rank's samples. The stopping rule sees those of the slowest rank, whose time is published."""
         self._warm_up()
         samples: list[list[float]] = [[] for _ in range(self._group.size)]
         slowest, elapsed, start = samples[0], 0.0, perf_counter()

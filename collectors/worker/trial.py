@@ -17,7 +17,7 @@ def checked_call(
     npu: bool,
     files: dict[str, str] | None = None,
 ) -> Call:
-    """The case's call, after one launch whose output matched the reference. `files` gains the texts to keep."""
+    """The case's call, after one launch whose output matched the reference. Adds its listings to `files`."""
     tensors = operator.inputs(case, Maker(_seed(case), place))
     if files is not None:
         files |= operator.listings(case, tensors)
@@ -30,7 +30,7 @@ def checked_call(
 
 
 def dry_run(operator: Operator, case: Case, files: dict[str, str]) -> str:
-    """Does on the host what can be done without the kernel's device, and says what that was."""
+    """Checks a kernel as far as is possible without its device. Returns a description of what was checked."""
     tensors = operator.inputs(case, Maker(_seed(case), lambda tensor, _: tensor))
     files |= operator.listings(case, tensors)
     expected = operator.reference(case, tensors, Picker(_seed(case)))

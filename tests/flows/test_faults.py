@@ -2,11 +2,13 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
+import hangs
 import psutil
 import pytest
 from made_up import rows
-from processes import living, wait_for
+from processes import in_foreground, living, wait_for
 from runs import COMMAND, add, faulty, read_ledger, run_options, waiting_ranks
 
 from opledger.simulators.tensorcast.database.verify import verify_tree
@@ -20,8 +22,9 @@ def stricken(prefect, tmp_path_factory):
     directory = tmp_path_factory.mktemp("faults")
     operators = [add(100), faulty("Segfault"), add(200), faulty("Hang"), add(300)]
     operators += [*map(faulty, ("OneWrong", "Greedy", "Boastful")), HUGE, add(400), faulty("LastRankDies")]
-    options = run_options(directory, operators, case_timeout=10)
-    done = subprocess.run([*COMMAND, "run", *options], capture_output=True, text=True)
+    cluster = {"device": "cpu", "env": {"CUES": str(directory)}}
+    options = run_options(directory, operators, cluster=cluster, case_timeout=10)
+    done = subprocess.run([sys.executable, hangs.__file__, directory, "run", *options], capture_output=True, text=True)
     assert "Traceback" not in done.stderr
     return done.returncode, json.loads(done.stdout), read_ledger(directory), directory
 
@@ -62,7 +65,8 @@ def test_an_interrupted_run_leaves_no_process_and_resumes_with_what_is_missing(p
     options = run_options(tmp_path, [add(100), faulty("WaitsForCue")], cluster=cluster)
     # On the embedded server, which is one more process that must end.
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
-    with subprocess.Popen([*COMMAND, "run", *options], stderr=subprocess.PIPE, env=env, start_new_session=True) as run:
+    command = in_foreground([*COMMAND, "run", *options])
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=env, start_new_session=True) as run:
         try:
             ranks = wait_for(lambda: waiting_ranks(tmp_path), "both ranks")
             family = psutil.Process(run.pid).children(recursive=True)
@@ -71,7 +75,7 @@ def test_an_interrupted_run_leaves_no_process_and_resumes_with_what_is_missing(p
         assert b"prefect" not in run.stderr.read().lower()
     assert run.returncode == (130 if ending == signal.SIGINT else -ending)
     assert set(ranks) <= set(family)
-    wait_for(lambda: not living(family), "the run's processes to end", 30)
+    wait_for(lambda: not living(family), "the run's processes to end")
     before = read_ledger(tmp_path)
 
     (tmp_path / "go").touch()

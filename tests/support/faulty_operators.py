@@ -30,9 +30,12 @@ class Segfault(_Negation):
 
 
 class Hang(_Negation):
+    """Creates $CUES/stalled, then hangs."""
+
     kernel_type = "Hang"
 
     def misbehave(self, x):
+        Path(os.environ["CUES"], "stalled").touch()
         time.sleep(3600)
 
 

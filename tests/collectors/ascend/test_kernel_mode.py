@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import yaml
 from ascend_host import ascend_cluster
+from hangs import clock_moved_by_hang
 from made_up import rows
 from runs import add, faulty, read_ledger, run_options
 
@@ -120,7 +121,8 @@ def collectives(prefect, tmp_path_factory):
     directory = tmp_path_factory.mktemp("collectives")
     sweeps = [{"ops": ["all_reduce", "all_to_all"], "bytes": [2000, 8000]}]
     sweeps = [{"ops": "all_reduce", "bytes": 666}, *sweeps, {"ops": "all_reduce", "bytes": 404}]
-    return run(directory, collectives=sweeps, env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")}, case_timeout=10)
+    with clock_moved_by_hang(directory, lambda case: case.attrs["message_bytes"] == 404):
+        return run(directory, collectives=sweeps, env={"STAND_IN_TAKEN_PORTS": str(directory / "ports")})
 
 
 def test_a_wrong_or_stalled_collective_fails_alone(collectives):
@@ -146,7 +148,8 @@ def test_a_taken_hccl_port_is_given_up_for_another(collectives):
 
 def test_an_export_that_hangs_is_ended_and_repeated(prefect, tmp_path):
     (tmp_path / "hang-export").touch()
-    outcome = run(tmp_path, [add(1000)], export_timeout=12)
+    with clock_moved_by_hang(tmp_path):
+        outcome = run(tmp_path, [add(1000)])
     assert outcome.row("Add").median_us == 3
     assert [call for call, _ in outcome.msprof_calls()] == ["collect", "export"]
 

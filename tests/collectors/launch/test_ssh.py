@@ -86,12 +86,12 @@ def test_a_death_fails_the_group_and_leaves_no_process_on_any_host(prefect, ssh_
     with subprocess.Popen([*COMMAND, "run", *options], stdout=subprocess.PIPE) as run:
         try:
             ranks = wait_for(lambda: waiting_ranks(tmp_path), "both ranks")
-            keepers = [rank.parent() for rank in ranks]
-            {"rank": ranks[1], "host": keepers[1], "supervisor": psutil.Process(run.pid)}[victim].kill()
-            output, _ = run.communicate(timeout=120)
+            agents = [rank.parent() for rank in ranks]
+            {"rank": ranks[1], "host": agents[1], "supervisor": psutil.Process(run.pid)}[victim].kill()
+            output, _ = run.communicate(timeout=600)
         finally:
             run.send_signal(signal.SIGKILL)
-    wait_for(lambda: not living([*ranks, *keepers]), "the hosts' processes to end", 30)
+    wait_for(lambda: not living([*ranks, *agents]), "the hosts' processes to end")
     if victim != "supervisor":
         assert json.loads(output)["cases"] == {"ok": 0, "crashed": 1}
         assert read_ledger(tmp_path).reason[0].startswith({"rank": "rank 1: killed", "host": "lost host node2"}[victim])

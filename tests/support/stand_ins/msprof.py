@@ -4,7 +4,7 @@ Like the real one, it exits with 0 whatever became of the program and of the exp
 $STAND_IN_FAULTS:
 
     fail-export   the next export writes nothing
-    hang-export   the next export never ends
+    hang-export   the next export creates the file `stalled`, and never ends
     drop          every export loses one launch, between markers, of the shapes that this file holds
 """
 
@@ -43,6 +43,7 @@ def kernels(log):
 
 def export(session):
     if struck("hang-export"):
+        (FAULTS / "stalled").touch()
         time.sleep(3600)
     if not struck("fail-export"):
         Prof(session, list(kernels(session / "device_0/data/launches")))

@@ -1,7 +1,8 @@
 """A stand-in for torch_npu that computes on the CPU and logs launches for the msprof stand-in. Its times are made up.
 
 $STAND_IN_LAUNCHES is the log. A kernel takes a microsecond and one more for each 1,000 input elements; on rank 1 a
-collective takes twice that. There, one of 666 bytes also gives a wrong value, and one of 404 bytes stalls.
+collective takes twice that. There, one of 666 bytes also gives a wrong value, and one of 404 bytes stalls, after
+creating $STAND_IN_FAULTS/stalled.
 """
 
 import json
@@ -30,6 +31,11 @@ def _log(kernel, tensors, slowness=1):
 
 
 class _Launches(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        # Otherwise the first launch imports torch's compiler, which doubles a worker's start.
+        return False
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if func.namespace == "aten" and not func.is_view and tensors:
@@ -48,6 +54,7 @@ def _collective(name, kernel):
             if dist.get_rank() == 1 and tensors[0].nbytes == 666:
                 tensors[0][-1] += 1
             if dist.get_rank() == 1 and tensors[0].nbytes == 404:
+                Path(os.environ["STAND_IN_FAULTS"], "stalled").touch()
                 time.sleep(3600)
 
     setattr(dist, name, launch)

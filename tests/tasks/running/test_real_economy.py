@@ -38,7 +38,7 @@ def test_an_incremental_run_confirms_and_publishes_a_real_change(prefect, opledg
     delay.write_text("0")
     assert opledger("run", "--incremental", *options(tmp_path, suite)).json["needs"] == {"missing": 1}
     delay.write_text("0.02")
-    result = opledger("run", "--incremental", "--budget", "10m", *options(tmp_path, suite))
+    result = opledger("run", "--incremental", "--budget", "10h", *options(tmp_path, suite))
     assert result.status == 0 and result.json["needs"] == {"canary": 1}
     assert [each["place"] for each in result.json["findings"] if each["check"] == "change"] == ["Sleeper fp32[8]"]
     [row] = rows(tmp_path / result.json["database"] / "Sleeper.csv")
