@@ -77,6 +77,11 @@ def batched(activation):
     return activation[None] if activation.ndim == 2 else activation
 
 
+def arithmetic(row):
+    """A row with one tensor was measured with a scalar for its second operand."""
+    return [*row.tensors(), 2.0][:2]
+
+
 def product(row):
     """The simulator's weight is (K, N), however the kernel stores it."""
     x, weight = row.tensors()[:2]
@@ -155,12 +160,13 @@ def all_to_all(row):
 
 # The arguments of each operator's call. An operator of one tensor needs no entry.
 ARGUMENTS = {
-    "aten.add.Tensor": Row.tensors,
+    "aten.add.Tensor": arithmetic,
     "aten.bmm.default": product,
+    "aten.div.Tensor": arithmetic,
     "aten.embedding.default": embedding,
     "aten.index.Tensor": index,
     "aten.mm.default": product,
-    "aten.mul.Tensor": Row.tensors,
+    "aten.mul.Tensor": arithmetic,
     "tensor_cast.add_rms_norm.default": norm,
     "tensor_cast.add_rms_norm2.default": norm,
     "tensor_cast.all_gather.default": lambda row: (message(row), 0, 0, group(row)),

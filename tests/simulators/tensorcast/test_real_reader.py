@@ -125,8 +125,8 @@ def test_verify_names_the_rows_that_the_reader_gets_wrong_in_ascending_order(rea
     for table in copy.glob("*.csv"):
         rewrite(table, lambda rows: rows[::-1])
     wrong, errors = faults(real_reader(copy)), errors_of_verify(copy)
-    # One token pads to 16, so the row of one token on line 2 answers for the row of 16 on line 3.
-    assert wrong["Add.csv:3"]["answer_us"] == 2
+    # One token pads to 16, and for these two kernels the reader takes a padded row even when an exact one follows.
+    assert {"Add.csv", "MatMulV2.csv"} <= {place.partition(":")[0] for place in wrong}
     assert {place: finding.check for place, finding in errors.items()} == dict.fromkeys(wrong, "row-order")
     for place, query in wrong.items():
         assert f"({query['answer_us']:g} us, against {query['own_us']:g} here)" in errors[place].message
