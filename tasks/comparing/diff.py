@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opledger.simulators.tensorcast.lookup.rows import IDENTITY, to_json
+from opledger.simulators.tensorcast.lookup.rows import MEASURED_KEY, to_json
 from opledger.simulators.tensorcast.lookup.table import Table
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.pricing import Priced, RowKey, priced_calls
@@ -170,7 +170,7 @@ def matched_rows(old: Table, new: Table) -> pd.DataFrame:
     Writers record different attributes, and some no outputs, so rows are told apart by what both tables record.
     """
     shared = old.attr_names & new.attr_names | {*old.needed, *new.needed}
-    keys = [name for name in IDENTITY if name != "outputs" or (any(old.outputs) and any(new.outputs))]
+    keys = [name for name in MEASURED_KEY if name != "outputs" or (any(old.outputs) and any(new.outputs))]
 
     def keyed(table: Table) -> pd.DataFrame:
         rows = table.rows.assign(position=np.arange(len(table.rows)))

@@ -19,8 +19,8 @@ from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.groups import group_for
 from opledger.core.statistics import Statistics
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
-from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.simulators.tensorcast.lookup.search import find_rows
+from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
 from opledger.tasks.cluster.devices import occupy, worker_settings
@@ -103,7 +103,7 @@ def validate(
         raise OpledgerError("; ".join(site.lost.values()))
     if not (directory / FILE_NAME).exists():
         raise InputError(f"there is no database in {directory}; `opledger run --trace` makes one")
-    database = DatabaseDirectory.open(directory)
+    database = Tables(directory)
     if (device := database.mapping.get("device", site.shape.stack.device)) != site.shape.stack.device:
         raise InputError(f"{directory} holds the times of {device}, and this is {site.shape.stack.device}")
     replays = [_prepare(trace, database, workload.catalogue, site.shape) for trace in workload.traces]
@@ -122,7 +122,7 @@ def validate(
     return list(map(_compare, replays, attempts)), findings
 
 
-def _prepare(trace: Trace, database: DatabaseDirectory, catalogue: Catalogue, shape: ClusterShape) -> _Replay:
+def _prepare(trace: Trace, database: Tables, catalogue: Catalogue, shape: ClusterShape) -> _Replay:
     if not trace.order:
         raise InputError(f"{trace.name} lists queries, not their order and number; give the simulator's Chrome trace")
     needs: dict[int, list[Case]] = {}
@@ -132,7 +132,8 @@ def _prepare(trace: Trace, database: DatabaseDirectory, catalogue: Catalogue, sh
             needs[position] = cases_of(call, database.mapping, catalogue, shape.stack.kind, shape.grid)
         except Unanswerable as error:
             needs[position], reasons[position] = [], str(error)
-    rows = row_latencies(database, {case for cases in needs.values() for case in cases})
+    matches = find_rows(database, (case for cases in needs.values() for case in cases))
+    rows = {case: match.latency_us for case, match in matches.items()}
     groups = {case: _group(case, catalogue, shape) for case in rows}
     busiest: dict[tuple[int, ...], float] = defaultdict(float)
     for position, cases in needs.items():

@@ -14,15 +14,15 @@ from opledger.core.case import Case
 from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
 
-# Columns that say where a row came from or repeat its shapes. They do not change the work.
-_DESCRIPTIVE = re.compile(r"attn_state|case_id|metadata_completeness|phase|source_profile|.*_shape|.*_shapes_raw")
+# What the serving engine was doing when it made the call. These tell rows apart, but no kernel takes them as arguments.
+_ENGINE_STATE = ("attn_state", "phase")
 
 
 def database_cases(
@@ -65,7 +65,7 @@ def _collective(row: Case) -> Case:
 
 
 def _completed(row: Case, operator: Operator, lookup: Lookup) -> Case:
-    attrs = {name: value for name, value in row.attrs.items() if not _DESCRIPTIVE.fullmatch(name)}
+    attrs = {name: value for name, value in without_descriptions(row.attrs).items() if name not in _ENGINE_STATE}
     case = operator.complete(Case.of(row.kernel_type, row.inputs, row.outputs, attrs))
     # What the simulator matches goes back in, or the old row would stay beside the new one.
     matched = {name: row.attrs[name] for name in lookup.attributes if name in row.attrs}

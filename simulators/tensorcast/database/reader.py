@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,6 +25,9 @@ from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Poli
 # In the simulator's order of preference.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
 COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
+# `Runtime` columns that only describe a row: they say where it came from, or repeat its shapes.
+_DESCRIPTIVE = re.compile(r"case_id|metadata_completeness|source_profile|.*_shape|.*_shapes_raw")
+# `Runtime` columns that hold a list of integers, even where a cell has only one.
 _LISTS = re.compile(r"_values$|_valid_blocks$|_shape$")
 
 
@@ -130,6 +133,11 @@ class Sheet:
             return json.dumps(attrs, sort_keys=True, separators=(",", ":"))
 
         return (as_json(*texts) for texts in self.cells[list(names)].to_numpy().tolist())
+
+
+def without_descriptions(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's attributes, less those that only describe it. Rows that differ in no others are one measurement."""
+    return {name: value for name, value in attrs.items() if not _DESCRIPTIVE.fullmatch(name)}
 
 
 def numbers(cells: pd.DataFrame, heading: str) -> np.ndarray:

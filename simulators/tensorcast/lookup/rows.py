@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,24 @@ from opledger.core.errors import InputError
 from opledger.core.tensors import NZ, TensorSpec, dtype_name, from_cells
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
 from opledger.simulators.tensorcast.database.origins import with_origins
-from opledger.simulators.tensorcast.database.reader import DURATIONS, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import DURATIONS, Sheet, numbers, without_descriptions
 from opledger.simulators.tensorcast.matching.keys import readable
 from opledger.storage.columns import mapped
 
-IDENTITY = ["inputs", "outputs", "attrs"]
+# The columns that say what was measured. Two rows that agree in them are the same measurement.
+MEASURED_KEY = ["inputs", "outputs", "attrs"]
 
-# Columns of other writers' tables that say where a row came from, or repeat its shapes.
-_DESCRIPTIVE = re.compile(r"source_profile|case_id|metadata_completeness|.*_shape|.*_raw")
 _TENSOR = re.compile(r"([\w.]+)\[((?:\d{1,15},)*\d{1,15})?\](:nz)?", re.ASCII)
 _SIZES = re.compile(r"\[([\d,]+)\]")
 
 
-def read_rows(path: Path) -> pd.DataFrame:
-    """The columns are IDENTITY, `latency_us`, `spread`, `source` and `run_id`. Of equal rows, the first is kept."""
-    sheet = Sheet.read(path)
-    collective = is_collective(path.stem)
-    cells = with_origins(sheet.cells, path) if collective else sheet.cells
+def measured_rows(sheet: Sheet) -> pd.DataFrame:
+    """The sheet's usable rows, microbenchmarks before profiles. Of rows with one measured key, the first is kept.
+
+    The columns are MEASURED_KEY, `latency_us`, `spread`, `source`, `run_id` and `sheet_position`.
+    """
+    collective = is_collective(sheet.path.stem)
+    cells = with_origins(sheet.cells, sheet.path) if collective else sheet.cells
     rows = _collectives(cells) if collective else _kernels(sheet)
     profiled = sheet.preference == DURATIONS.index(PROFILING_AVERAGE)
     spread = numbers(cells, "Spread")
@@ -40,10 +40,11 @@ def read_rows(path: Path) -> pd.DataFrame:
         spread=np.where(np.isfinite(spread) & (spread >= 0), spread, np.nan),
         source=cells.get("Source", ""),
         run_id=cells.get("Run ID", ""),
+        sheet_position=np.arange(len(cells)),
     )
     rows["source"] = rows["source"].where(rows["source"] != "", np.where(profiled, "profile", "database"))
     rows = rows.iloc[np.argsort(sheet.preference, kind="stable")]
-    return rows.dropna(subset=[*IDENTITY, "latency_us"]).drop_duplicates(IDENTITY).reset_index(drop=True)
+    return rows.dropna(subset=[*MEASURED_KEY, "latency_us"]).drop_duplicates(MEASURED_KEY).reset_index(drop=True)
 
 
 def _collectives(cells: pd.DataFrame) -> pd.DataFrame:
@@ -70,12 +71,10 @@ def _kernels(sheet: Sheet) -> pd.DataFrame:
         unreadable = None if side == "input" else ""
         rows = zip(readable(cells[f"{side}_shapes"]).tolist(), shapes, dtypes, formats, strict=True)
         columns[f"{side}s"] = [(fine and _spelled(*row)) or unreadable for fine, *row in rows]
-    columns["attrs"] = mapped(_without_descriptions, cells["attrs"]).to_pylist()
+    columns["attrs"] = mapped(
+        lambda attrs: to_json(without_descriptions(json.loads(attrs))), cells["attrs"]
+    ).to_pylist()
     return pd.DataFrame(columns, dtype=object)
-
-
-def _without_descriptions(attrs: str) -> str:
-    return to_json({name: value for name, value in json.loads(attrs).items() if not _DESCRIPTIVE.fullmatch(name)})
 
 
 def _spelled(shapes: str, dtypes: str, formats: str) -> str:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
-from opledger.simulators.tensorcast.lookup.rows import canonical, label, outline
+from opledger.simulators.tensorcast.database.reader import Sheet
+from opledger.simulators.tensorcast.lookup.rows import canonical, label, measured_rows, outline
 from opledger.simulators.tensorcast.matching.keys import Lookup
 from opledger.storage.columns import Integers
 
@@ -51,8 +52,11 @@ class _Line:
 
 
 class Table:
-    def __init__(self, kernel: str, rows: pd.DataFrame, lookup: Lookup) -> None:
-        self.kernel, self.rows, self.lookup = kernel, rows, lookup
+    """One kernel's rows, searched by their measured key. A row's position is its place in `rows`, not in the file."""
+
+    def __init__(self, sheet: Sheet, lookup: Lookup) -> None:
+        rows = measured_rows(sheet)
+        self.kernel, self.rows, self.lookup, self._sheet = sheet.path.stem, rows, lookup, sheet
         self.inputs: list[str] = rows["inputs"].tolist()
         self.outputs: list[str] = rows["outputs"].tolist()
         parsed = {text: json.loads(text) for text in rows["attrs"].unique()}
@@ -66,6 +70,10 @@ class Table:
         # Both by the number of inputs that a question names.
         self._indexes: dict[int, dict[tuple[Any, ...], list[int]]] = {}
         self._families: dict[int, dict[str, _Family]] = {}
+
+    def written_cells(self) -> pa.Table:
+        """Each row's shapes, dtypes, formats and attributes as the file has them, which is what the simulator sees."""
+        return self._sheet.kernel_rows().take(self.rows["sheet_position"].to_numpy())
 
     def label(self, position: int) -> str:
         attrs = self.attrs[position]

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import suggest
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
-from opledger.simulators.tensorcast.lookup.rows import read_rows
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
 from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.matching.keys import lookup_of
@@ -43,8 +42,7 @@ class Tables:
                 remedy = suggest(kernel, self.paths) if self.paths else "it has no tables at all"
                 raise NotMeasured(f"the database has no table of {kernel}; {remedy}")
             try:
-                rows = read_rows(self.paths[kernel])
+                self._read[kernel] = Table(Sheet.read(self.paths[kernel]), lookup_of(kernel, self.mapping))
             except OSError as error:
                 raise InputError(f"cannot read {self.paths[kernel]}: {error.strerror}") from error
-            self._read[kernel] = Table(kernel, rows, lookup_of(kernel, self.mapping))
         return self._read[kernel]

@@ -85,6 +85,15 @@ def test_a_trace_orders_changes_by_their_effect(store, opledger, tmp_path):
     }
 
 
+def test_a_trace_is_priced_from_the_row_that_the_simulator_takes(opledger, tmp_path):
+    """The trace's product is planned as bf16 with an (N, K) weight. The simulator also takes fp32 and (K, N)."""
+    for name, microseconds in (("old", 10), ("new", 20)):
+        own = f'"64,1024;1024,512",FLOAT;FLOAT,ND;ND,"64,512",FLOAT,{microseconds}'
+        foreign(tmp_path / name, MatMulV2=[HEADER, foreign_product(128, 900), own, foreign_product(32, 100)])
+    [diff] = opledger("diff", "old", "new", "--trace", trace(tmp_path / "trace.json", (64, 3)), "--json").json["diffs"]
+    assert (diff["trace"]["old_us"], diff["trace"]["new_us"], diff["kernels"][0]["effect_us"]) == (30, 60, 30)
+
+
 @pytest.mark.parametrize(
     ("arguments", "calls", "status"),
     [

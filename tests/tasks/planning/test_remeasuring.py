@@ -37,6 +37,20 @@ def test_every_row_is_planned_once_whether_or_not_it_has_a_time(plan):
     ]
 
 
+@pytest.mark.parametrize("column", ["operator_input_shapes_raw", "metadata_completeness", "attn_state", "phase"])
+def test_a_description_or_the_engines_state_does_not_change_the_case(plan, column):
+    plain = plan(RmsNorm=[norm(4, 5)])["cases"]
+    assert len(plain) == 1
+    assert plan(RmsNorm=[norm(4, 5, **{f"Runtime {column}": "a"})])["cases"] == plain
+
+
+def test_a_phase_that_the_simulator_compares_stays_in_the_case(plan):
+    tensors = ("bf16[3,4,128]; bf16[12,16,1,128]", "int32[3,1,16]", 5)
+    runtime = {"Runtime avg_seq_len": 60, "Runtime topk": 16}
+    made = plan(LightningIndexer=[row(*tensors, **runtime, **{"Runtime phase": p}) for p in ("decode", "prefill")])
+    assert sorted(each["attrs"]["phase"] for each in made["cases"]) == ["decode", "prefill"]
+
+
 @pytest.mark.parametrize(
     ("tables", "reason"),
     [
@@ -45,6 +59,7 @@ def test_every_row_is_planned_once_whether_or_not_it_has_a_time(plan):
         ({"RmsNorm": [row("bf16[4,64]; bf16[32]", "bf16[4,64]", 5)]}, "gamma must have shape [64]"),
         ({"RmsNorm": [norm(4, 5, **{"Input Shapes": "N/A"})]}, "no shape"),
         ({"RmsNorm": [norm(4, 5, **{"Runtime epsilon": 1})]}, "takes no attributes"),
+        ({"RmsNorm": [norm(4, 5, **{"Runtime keep_raw": 1})]}, "takes no attributes"),
         ({"FusedInferAttentionScore": [attention("", 5)]}, "needs the attribute avg_seq_len"),
         ({"Add": [row("bf16[4,64]; bf16[4,64]", "bf16[256]", 5)]}, "answers another query"),
     ],
