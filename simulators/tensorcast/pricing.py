@@ -1,4 +1,4 @@
-"""What a database says that a simulator trace takes, and which rows say it."""
+"""Pricing a simulator trace: the time of each of its calls according to a database, and the rows behind that time."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,12 @@ RowKey = tuple[str, int]
 
 @dataclass(frozen=True)
 class Priced:
-    """One distinct call. `launches` counts how often each row is used, and is None if the database has no answer."""
+    """One distinct call of a trace, with the total time of all its repetitions.
+
+    `share` is its part of the time that the traces themselves estimate, each trace counting equally.
+    `launches` counts how often each row is used, in fractions for an interpolated answer. It is None if the database
+    has no answer.
+    """
 
     op: str
     share: float
@@ -28,11 +33,11 @@ class Priced:
 
 
 def priced_calls(tables: Tables, traces: Sequence[Trace]) -> list[Priced]:
-    """`share` is of the traces' own estimates of their time."""
+    """Prices every distinct call under the database's own mapping, from exact or interpolated rows."""
     mapping, catalogue = tables.mapping, load_catalogue()
     device = str(mapping.get("device"))
     provenance = mapping.get("provenance")
-    # Other writers measure on Ascend alone.
+    # A database without our provenance comes from msmodeling's tools, which measure on Ascend alone.
     kind = Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
     known = hardware_named(device)
     grid = known.grid if known else mapping.get("grid_shape") or ()

@@ -16,15 +16,17 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.pricing import Priced, RowKey, priced_calls
 from opledger.simulators.tensorcast.traces import Trace
 
+# The smallest change of a row that counts, as a fraction of its time, however small the spreads are.
 MIN_CHANGE = 0.05
-# The simulator reads neither, and they change without changing any answer.
+# Keys of a mapping entry that are not compared, because the simulator never reads them.
 _REMARKS = ("notes", "origin")
+# Top-level keys of the mapping that are compared, because they can change an answer.
 _SETTINGS = ("latency_policy", "query_selection_policy", "interpolation_policy", "grid_shape", "dispatch_overhead_us")
 
 
 @dataclass(frozen=True)
 class MappingChange:
-    """`key` is an operator or a setting. A side that lacks it is None."""
+    """An operator's entry or a setting, named by `key`, that differs between two mappings. None means absent."""
 
     key: str
     old: Any
@@ -41,9 +43,10 @@ class MappingChange:
 
 @dataclass(frozen=True)
 class RowChange:
-    """`change` and `noise`, the most that noise explains in its direction, are fractions of the old time.
+    """A row whose time changed by more than noise explains.
 
-    `effect_us` is what the change adds to the traces.
+    `change` is a fraction of the old time. So is `noise`, the largest change in that direction that would not count.
+    `effect_us` is the time that the change adds to the traces, or None without traces.
     """
 
     case: str
@@ -56,7 +59,11 @@ class RowChange:
 
 @dataclass(frozen=True)
 class KernelDiff:
-    """`changes` are the significant ones. `typical_change` is the geometric mean over all compared rows."""
+    """How one kernel's table differs between two databases.
+
+    `changes` holds the rows that moved beyond their noise. `typical_change` is the geometric mean over all compared
+    rows, as a fraction of the old time.
+    """
 
     kernel: str
     compared: int
@@ -71,8 +78,9 @@ class KernelDiff:
 
 @dataclass(frozen=True)
 class TraceEffect:
-    """The times are of the calls that both databases answer, which make up `share` of the traces.
+    """The traces' total time under each of two databases.
 
+    Only the calls that both databases answer are counted, and they make up `share` of the traces.
     `change` leaves out the rows that moved within their noise. `lost_ops` were answered before and no longer are.
     """
 
@@ -85,7 +93,7 @@ class TraceEffect:
 
 @dataclass(frozen=True)
 class Diff:
-    """Kernels and their changes come in order of their effect on the traces, and then of their size."""
+    """The comparison of two databases. Kernels and their changes are ordered by effect on the traces, then by size."""
 
     old: str
     new: str
@@ -124,7 +132,7 @@ def compare(
     traces: Sequence[Trace] = (),
     min_change: float = MIN_CHANGE,
 ) -> Diff:
-    """A side that is None has no rows."""
+    """Compares two stacks' databases. None stands for a database that does not exist, and so has no rows."""
     calls = (
         list(zip(priced_calls(old, traces), priced_calls(new, traces), strict=True)) if old and new and traces else []
     )
@@ -165,9 +173,10 @@ def failures(diff: Diff, fail_above: float | None, fail_on_lost: bool) -> Iterat
 
 
 def matched_rows(old: Table, new: Table) -> pd.DataFrame:
-    """The rows that both have: `position`, `latency_us` and `spread`, each with the suffixes `_old` and `_new`.
+    """Pairs the rows of two tables by their measured key.
 
-    Writers record different attributes, and some no outputs, so rows are told apart by what both tables record.
+    The result has `position`, `latency_us` and `spread`, each with the suffixes `_old` and `_new`. Writers record
+    different attributes, and some record no outputs, so only the parts of the key that both tables have are compared.
     """
     shared = old.attr_names & new.attr_names | {*old.needed, *new.needed}
     keys = [name for name in MEASURED_KEY if name != "outputs" or (any(old.outputs) and any(new.outputs))]
@@ -184,7 +193,7 @@ def matched_rows(old: Table, new: Table) -> pd.DataFrame:
 def _kernel_diff(
     kernel: str, old: Table | None, new: Table | None, launches: Mapping[int, float] | None, min_change: float
 ) -> tuple[KernelDiff, float]:
-    """Also what the rows that moved within their noise add to the traces."""
+    """Returns the kernel's differences, and the microseconds that rows moving within their noise add to the traces."""
     if old is None or new is None:
         return KernelDiff(kernel, 0, 0, 0, None, None, [], _others(new, []), _others(old, [])), 0.0
     rows = matched_rows(old, new)
@@ -219,6 +228,7 @@ def _kernel_diff(
 
 
 def _others(table: Table | None, positions: Any) -> list[str]:
+    """The labels of the table's rows that are not at `positions`."""
     if table is None:
         return []
     return [table.label(position) for position in np.setdiff1d(np.arange(len(table.rows)), positions).tolist()]

@@ -11,7 +11,11 @@ from opledger.storage.store import Store
 
 @dataclass(frozen=True)
 class Side:
-    """`origin` names the snapshot or directory. A side that is `one_stack` may be compared with any other stack."""
+    """The old or the new side of a comparison: the directories of its stacks, by name.
+
+    `origin` names the snapshot or directory that holds them. `one_stack` means that the user named a single stack,
+    which may then be compared with a stack of another name.
+    """
 
     origin: str
     stacks: dict[str, Path]
@@ -23,7 +27,7 @@ class Side:
         return f"{stack or 'no such stack'} in {self.origin}"
 
     def narrowed(self, stack: str) -> "Side":
-        """`stack` is a whole name, or a part that only one name has."""
+        """This side with one stack alone. `stack` is its whole name, or a part that no other stack's name has."""
         wanted = stack.strip("/")
         names = [wanted] if wanted in self.stacks else [name for name in self.stacks if wanted in name]
         if len(names) != 1:
@@ -60,7 +64,7 @@ def side_named(text: str, store: Store) -> Side:
 
 
 def snapshot_names(store: Store) -> list[str]:
-    """Those that still exist, oldest first."""
+    """The store's snapshots that have not been pruned, oldest first."""
     return [entry["snapshot"] for entry in snapshots.history(store) if (store.snapshots / entry["snapshot"]).is_dir()]
 
 

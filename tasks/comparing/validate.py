@@ -27,13 +27,15 @@ from opledger.tasks.cluster.devices import occupy, worker_settings
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
 from opledger.tasks.planning.plan import Workload
 
+# A trace that launches more kernels than this in one pass is refused.
 MAX_LAUNCHES = 100_000
+# A replay gets a warning if the interquartile range of its passes exceeds this fraction of their median.
 _NOISY_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
 class Part:
-    """One case's launches in one pass. `database_us` is its row, times the launches."""
+    """One case's launches in one pass. `database_us` is its row's time multiplied by their number."""
 
     kernel_type: str
     case: str
@@ -44,7 +46,7 @@ class Part:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Calls that are in neither total. `share` is of the trace's own estimate of its time."""
+    """Calls that are in neither total. `share` is their part of the time that the trace itself estimates."""
 
     op: str
     reason: str
@@ -53,7 +55,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Validation:
-    """`kernels` are ordered by how much of the difference they explain."""
+    """One trace's time from the database and from its replay. `kernels` with the largest difference come first."""
 
     trace: str
     ranks: int
@@ -86,7 +88,11 @@ class Validation:
 
 @dataclass(frozen=True)
 class _Replay:
-    """`ranks` is empty where one device does it all."""
+    """A trace that is ready to be replayed.
+
+    `launches` are its cases in order, and `rows` their published times in microseconds. `ranks` is the group that
+    runs it, and is empty if a single device does.
+    """
 
     trace: str
     launches: list[Case]
@@ -123,6 +129,7 @@ def validate(
 
 
 def _prepare(trace: Trace, database: Tables, catalogue: Catalogue, shape: ClusterShape) -> _Replay:
+    """Chooses the calls to replay: those with exact rows, on one device or on the group that takes the most time."""
     if not trace.order:
         raise InputError(f"{trace.name} lists queries, not their order and number; give the simulator's Chrome trace")
     needs: dict[int, list[Case]] = {}
@@ -164,7 +171,7 @@ def _prepare(trace: Trace, database: Tables, catalogue: Catalogue, shape: Cluste
 
 
 def _group(case: Case, catalogue: Catalogue, shape: ClusterShape) -> tuple[int, ...] | None:
-    """The ranks on which a run measures the case: none for a single device, and None if the cluster lacks them."""
+    """The ranks on which a run measures the case: () for a single device, and None if the cluster has too few."""
     if is_collective(case.kernel_type):
         return group_for(case.attrs["num_devices"], case.attrs["topology_tier"], shape.grid, shape.ranks)
     size = catalogue[case.kernel_type].ranks(case)
@@ -184,6 +191,7 @@ def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, shape
     if len(launches) > MAX_LAUNCHES:
         raise InputError(f"{name} launches {len(launches):,} kernels, and the limit is {MAX_LAUNCHES:,}; shorten it")
     counts = Counter(launches)
+    # The replay gives each launch its own copy of every input but the first.
     held = sum(
         spec.nbytes * (count if slot else 1) for case, count in counts.items() for slot, spec in enumerate(case.inputs)
     )

@@ -1,4 +1,4 @@
-"""A database's rows as a suite."""
+"""Turning an existing database's rows into cases to measure again, for `--suite DIR`."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,7 @@ _ENGINE_STATE = ("attn_state", "phase")
 def database_cases(
     directory: Path, catalogue: Catalogue, store: Store, shape: ClusterShape
 ) -> tuple[list[Case], list[tuple[str, str]]]:
-    """The completed cases, and each kernel whose rows cannot be measured with the reason."""
+    """Returns the cases for the rows that can be measured, and a (kernel, reason) pair for those that cannot."""
     skipped: list[Finding] = []
     sheets, mapping = read_sheets(DatabaseDirectory.open(directory), skipped), current_mapping(store, shape.stack)
     cases: list[Case] = []
@@ -59,7 +59,7 @@ def _unknown(kernel: str) -> str:
 
 
 def _collective(row: Case) -> Case:
-    """The simulator ignores the dtype, so a row without one is measured in that of its usual queries."""
+    """A collective's case. The simulator ignores the dtype, so a row without a usable one is measured in bf16."""
     dtype = row.inputs[0].dtype if row.inputs[0].dtype in TABLE_DTYPES else "bf16"
     return Collective(OPS[row.kernel_type], dtype, **row.attrs).case
 
@@ -67,7 +67,7 @@ def _collective(row: Case) -> Case:
 def _completed(row: Case, operator: Operator, lookup: Lookup) -> Case:
     attrs = {name: value for name, value in without_descriptions(row.attrs).items() if name not in _ENGINE_STATE}
     case = operator.complete(Case.of(row.kernel_type, row.inputs, row.outputs, attrs))
-    # What the simulator matches goes back in, or the old row would stay beside the new one.
+    # Keep the row's own values of the attributes that the simulator compares, so that the new row replaces it.
     matched = {name: row.attrs[name] for name in lookup.attributes if name in row.attrs}
     return Case.of(case.kernel_type, case.inputs, case.outputs, {**case.attrs, **matched})
 
@@ -76,7 +76,7 @@ def _same_query(pairs: Sequence[tuple[Row, Case]], lookup: Lookup) -> list[bool]
     """Whether each case has its row's shapes and dtypes, as far as the simulator compares them."""
     if not pairs or lookup.kernels[0] in OPS:
         return [True] * len(pairs)
-    # A row without outputs is as good as its inputs say.
+    # A row that records no outputs is taken to have those that the operator derives from its inputs.
     asked = (replace(row.case, outputs=row.case.outputs or case.outputs) for row, case in pairs)
     table = pa.Table.from_pylist([case.to_json() | {"attrs": "{}"} for case in (*asked, *(case for _, case in pairs))])
     if not readable(table[f"{lookup.side}_shapes"]).all():

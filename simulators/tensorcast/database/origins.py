@@ -1,4 +1,7 @@
-"""Where each published collective came from. Their CSVs have a fixed header, so this goes into a file beside them."""
+"""The origin of each published collective: its spread, sample count, source and run.
+
+The collectives' CSVs have a fixed header, so these columns go into origins.json beside them.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,7 +17,7 @@ _FILE_NAME = "origins.json"
 
 
 def origins_set_aside(tables: Iterable[tuple[str, pa.Table]], directory: Path) -> Iterator[tuple[str, pa.Table]]:
-    """The tables without their origin columns, after writing them whole to the directory's file of origins."""
+    """Writes the whole tables to the directory's origins.json, and yields them without their origin columns."""
     whole = dict(tables)
     if whole:
         directory.mkdir(parents=True, exist_ok=True)
@@ -25,7 +28,7 @@ def origins_set_aside(tables: Iterable[tuple[str, pa.Table]], directory: Path) -
 
 
 def with_origins(cells: pd.DataFrame, table: Path) -> pd.DataFrame:
-    """A table's cells and their origins. A row that was edited since it was published has none."""
+    """Adds the origin columns to a table's cells. They are blank for a row that was edited after it was published."""
     path = table.with_name(_FILE_NAME)
     if not path.exists():
         return cells

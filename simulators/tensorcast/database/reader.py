@@ -22,8 +22,9 @@ from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
 from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
 
-# In the simulator's order of preference.
+# The simulator takes a row's time from the first of these columns that holds a positive number.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
+# The columns by which the simulator finds a collective's row. It ignores the dtype.
 COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
 # `Runtime` columns that only describe a row: they say where it came from, or repeat its shapes.
 _DESCRIPTIVE = re.compile(r"case_id|metadata_completeness|source_profile|.*_shape|.*_shapes_raw")
@@ -50,6 +51,8 @@ class _MappingFile(Schema):
 
 @dataclass(frozen=True)
 class DatabaseDirectory:
+    """One stack's directory, with the contents of its op_mapping.yaml."""
+
     directory: Path
     mapping: dict[str, Any]
 
@@ -72,7 +75,11 @@ class DatabaseDirectory:
 
 @dataclass(frozen=True)
 class Sheet:
-    """One CSV as text. `latency` is what the simulator takes from each row, or NaN, and `preference` from where."""
+    """One CSV, with its cells as text.
+
+    `latency` is the time in microseconds that the simulator takes from each row, or NaN if the row has none.
+    `preference` is the index in DURATIONS of the column that it comes from. Among equal rows, the lowest wins.
+    """
 
     path: Path
     cells: pd.DataFrame
@@ -106,10 +113,11 @@ class Sheet:
         return cls(path, cells, latency, preference)
 
     def place(self, row: int) -> str:
+        """The file and line of a row. Rows count from 0, and line 1 is the header."""
         return f"{self.path}:{row + 2}"
 
     def kernel_rows(self) -> pa.Table:
-        """The shape, dtype and format cells, the attributes, and each row's `position`."""
+        """Each row's `position`, its shape, dtype and format cells, and its `Runtime` columns as JSON in `attrs`."""
         columns: dict[str, Any] = {"position": np.arange(len(self.cells))}
         for heading, name in CELL_COLUMNS.items():
             cells = self.cells[heading] if heading in self.cells else pd.Series([""] * len(self.cells), dtype=str)
@@ -141,7 +149,7 @@ def without_descriptions(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def numbers(cells: pd.DataFrame, heading: str) -> np.ndarray:
-    """A column as floats, with NaN for what is absent or no number."""
+    """A column as floats, with NaN where a cell is not a number or the column is absent."""
     if heading not in cells:
         return np.full(len(cells), np.nan)
     return np.asarray(pd.to_numeric(cells[heading], errors="coerce"), float)

@@ -1,4 +1,4 @@
-"""The rows of someone's database as cases, for adopting them or measuring them again."""
+"""Reading the rows of any database as cases, to import them or to measure them again."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,11 @@ from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_
 
 @dataclass(frozen=True)
 class Row:
-    """`fault` says why the simulator can never match the row. Its case then holds only the kernel and the place."""
+    """One row of a table, as a case.
+
+    `fault`, if set, says why the simulator can never match the row. The case then holds only the kernel's name and the
+    row's number.
+    """
 
     position: int
     case: Case
@@ -25,7 +29,11 @@ class Row:
 
 
 def read_sheets(database: DatabaseDirectory, findings: list[Finding]) -> dict[str, Sheet]:
-    """Raises for a table that was meant to hold rows. Other files that are no tables are skipped with a warning."""
+    """Reads every table, by kernel name.
+
+    Raises InputError for a Git LFS pointer, and for an unreadable table that the mapping names and that may hold
+    answers. Any other unreadable file is skipped, with a warning in `findings`.
+    """
     named = {kernel for entry in queried_entries(database.mapping).values() for kernel in kernels_of(entry)}
     sheets = {}
     for kernel, path in database.tables().items():
@@ -41,14 +49,14 @@ def read_sheets(database: DatabaseDirectory, findings: list[Finding]) -> dict[st
 
 
 def _holds_no_answer(path: Path) -> bool:
-    """An empty file, or a collective's rows out of a profile, which have no message sizes."""
+    """Whether the file is empty, or holds a collective's rows as a profiler writes them, without message sizes."""
     with path.open("rb") as file:
         header = file.readline(2**16)
     return not header or (is_collective(path.stem) and b"Input Shapes" in header)
 
 
 def rows_of(sheet: Sheet, grid: Sequence[int]) -> Iterator[Row]:
-    """Lines of nothing but separators, which spreadsheets leave behind, are no rows."""
+    """The sheet's rows, without the lines of nothing but commas that spreadsheets leave behind."""
     filled = (sheet.cells != "").any(axis=1).tolist()
     rows = _collectives(sheet, grid) if is_collective(sheet.path.stem) else _kernels(sheet)
     return (row for row in rows if filled[row.position])
@@ -83,7 +91,7 @@ def _collectives(sheet: Sheet, grid: Sequence[int]) -> Iterator[Row]:
     dtypes = sheet.cells["dtype"].tolist() if "dtype" in sheet.cells else [""] * len(sheet.cells)
     columns = (numbers(sheet.cells, name).tolist() for name in COLLECTIVE_KEY)
     for position, (dtype, size, ranks, tier) in enumerate(zip(dtypes, *columns, strict=True)):
-        # Without that column, the simulator gives a row to every tier.
+        # Without a topology_tier column, the simulator uses the row for every tier that a group of its size can have.
         spanned = (level for level in range(len(grid)) if ranks <= math.prod(grid[level:]))
         tiers = [tier] if "topology_tier" in sheet.cells else list(spanned) or [0]
         if not all(0 <= count < 2**63 and count == int(count) for count in (size, ranks, *tiers)) or not size * ranks:

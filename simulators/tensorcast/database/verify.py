@@ -33,7 +33,7 @@ from opledger.storage.columns import Flags, flags, mapped, run_starts, with_colu
 
 
 def verify_tree(path: Path) -> list[Finding]:
-    """`path` is a stack's directory, a directory above several, or a store."""
+    """Verifies every database under `path`, which is a stack's directory, a directory above several, or a store."""
     if not path.is_dir():
         raise InputError(f"{path} is not a directory")
     root = path / "database" if (path / "database").is_dir() else path
@@ -52,7 +52,7 @@ def verify(directory: Path) -> Iterator[Finding]:
         yield Finding("mapping", "error", str(error), place)
         return
     yield from contract_findings(database.mapping, place)
-    # Ours has no such directory until a collective has been measured.
+    # A database that opledger wrote lacks that directory until a collective has been measured, which is no fault.
     if not database.communication_directory.is_dir() and not is_generated(database.mapping):
         message = f"communication_data_ref points to {database.mapping['communication_data_ref']}, which does not exist"
         yield Finding("communication-ref", "warning", message, place)
@@ -121,6 +121,7 @@ def _collective_findings(sheet: Sheet, grid: Sequence[int] | None) -> Iterator[F
 
 
 def _same_key(loser: tuple[Sheet, int], winner: tuple[Sheet, int], other_dtype: bool) -> Finding:
+    """The finding for a row that never answers, because the simulator cannot tell it from `winner`."""
     own, got = (sheet.latency[row] for sheet, row in (loser, winner))
     kind = "differs only in dtype from" if other_dtype else "duplicates"
     message = (
@@ -168,6 +169,7 @@ def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Tabl
 
 
 def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
+    """The faults of tables that the simulator searches as one: rows that never match, and rows that others hide."""
     findings: list[Finding] = []
     tables = [_matchable(sheet, lookup, findings) for sheet in sheets]
     rows = pa.concat_tables(tables)
@@ -175,18 +177,20 @@ def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
         return findings
     file = np.repeat(np.arange(len(sheets)), [len(table) for table in tables])
     position, latency = rows["position"].to_numpy(), rows["latency"].to_numpy()
+    # The simulator tries rows by file, then by duration column (in these two modes only), then by line.
     preference = rows["preference"].to_numpy() * (lookup.mode in ("inputs", "attention"))
     precedence = (file * len(DURATIONS) + preference) * len(rows) + np.arange(len(rows))
 
     def at(row: int) -> tuple[Sheet, int]:
         return sheets[file[row]], int(position[row])
 
+    # Of the rows with one key, the first that is tried wins. The others are duplicates.
     keys = keys_of(rows, lookup)
     order = np.lexsort((precedence, *keys.whole.T))
     starts = run_starts(keys.whole[order])
     winners, dtypes = order[starts], rows[f"{lookup.side}_dtypes"]
     for row, winner in zip(order[~starts], winners[np.cumsum(starts) - 1][~starts], strict=True):
-        # One measurement may stand in the files of two kernels.
+        # The same time in the files of two kernels is one measurement filed twice, and does no harm.
         if file[row] == file[winner] or latency[row] != latency[winner]:
             findings.append(_same_key(at(row), at(winner), dtypes[row] != dtypes[winner]))
     if lookup.mode == "attention":

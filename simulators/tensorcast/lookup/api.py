@@ -30,7 +30,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """`rows` holds the exact row, or the two between which the latency is interpolated, the smaller size first."""
+    """A latency and the rows behind it: the exact row, or the two that it lies between, the smaller size first."""
 
     kind: Literal["exact", "interpolated"]
     latency_us: float
@@ -98,7 +98,7 @@ class Database:
 
 
 def _plain(value: Any) -> Any:
-    """Simulators count in numpy's integers too."""
+    """Turns numpy's integers and tuples, which callers may pass as attributes, into the ints and lists of a row."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else value

@@ -1,4 +1,4 @@
-"""A published CSV as rows that say what was really measured, in the notation of suites."""
+"""Reading a published CSV into rows that say what was measured, with tensors written as in suites: `bf16[16,8]`."""
 
 import json
 import re
@@ -78,7 +78,7 @@ def _kernels(sheet: Sheet) -> pd.DataFrame:
 
 
 def _spelled(shapes: str, dtypes: str, formats: str) -> str:
-    """Empty if some shape has no dtype."""
+    """A row's shape, dtype and format cells in the notation of suites. It is empty if some shape has no dtype."""
     if shapes.rstrip(";").count(";") > dtypes.count(";"):
         return ""
     if NZ in formats:
@@ -89,17 +89,19 @@ def _spelled(shapes: str, dtypes: str, formats: str) -> str:
 
 @cache
 def _template(slots: int, dtypes: str) -> str:
+    """A format string such as `bf16[{0}];int8[{2}]`, to be filled with a row's shapes. Absent inputs are left out."""
     specs = from_cells(";" * (slots - 1), dtypes, "")
     names = (re.sub(r"[^\w.]", "_", spec.dtype) for spec in specs[:slots])
     return ";".join(f"{name}[{{{slot}}}]" for slot, name in enumerate(names) if name != "undefined")
 
 
 def spelled(specs: Iterable[TensorSpec]) -> str:
+    """Tensors as a row's `inputs` and `outputs` write them."""
     return ";".join(str(spec) for spec in specs if not spec.absent)
 
 
 def canonical(tensors: str) -> str:
-    """A user's tensors as rows spell them. Unlike a suite's, they may have dtypes that opledger cannot measure."""
+    """Rewrites the tensors that a user typed as rows write them. Any dtype is accepted, measurable here or not."""
     parts = []
     for text in "".join(tensors.split()).split(";"):
         if text not in ("", "-"):
@@ -112,7 +114,7 @@ def canonical(tensors: str) -> str:
 
 
 def outline(tensors: str) -> tuple[str, list[int]]:
-    """`bf16[16,8]` gives `bf16[{},{}]` and its sizes."""
+    """Splits tensors into their form and their sizes: `bf16[16,8]` gives `bf16[{},{}]` and [16, 8]."""
     parts = _SIZES.split(tensors)
     shapes = parts[1::2]
     parts[1::2] = ["[{}" + ",{}" * shape.count(",") + "]" for shape in shapes]

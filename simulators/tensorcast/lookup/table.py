@@ -17,11 +17,12 @@ from opledger.simulators.tensorcast.lookup.rows import canonical, label, measure
 from opledger.simulators.tensorcast.matching.keys import Lookup
 from opledger.storage.columns import Integers
 
-# Attributes that are sizes, along which one may interpolate. The others name kinds.
+# Attributes that are sizes, along which an answer may be interpolated. Any other attribute must be equal.
 SIZE_ATTRS = ("avg_seq_len", "message_bytes")
 # A question that leaves one of these out has no answer, even if the table holds only one value of it.
 _NEEDED_ATTRS = (*SIZE_ATTRS, "num_devices", "ep_size")
-# These may move with the interpolated size, if they equal it: a decode's batch is its tokens.
+# Attributes that may change along with the interpolated size, provided that they equal it in each row.
+# In a decode, for example, `batch_size` is the number of tokens.
 _FOLLOWING_ATTRS = (*SIZE_ATTRS, "batch_size", "num_tokens")
 
 Attrs = Mapping[str, Any]
@@ -35,7 +36,10 @@ class NotMeasured(OpledgerError, LookupError):
 
 @dataclass(frozen=True)
 class _Family:
-    """Rows with the same dtypes and numbers of axes. `sizes` has a line for each axis and each size attribute."""
+    """Rows whose inputs have the same dtypes and numbers of axes, so that one may interpolate among them.
+
+    `sizes[axis, member]` holds the sizes of every input's axes, followed by the size attributes.
+    """
 
     positions: Integers
     sizes: Integers
@@ -43,7 +47,10 @@ class _Family:
 
 @dataclass(frozen=True)
 class _Line:
-    """The rows that differ from a question in one size alone, which may occur on several axes, in ascending order."""
+    """The rows that differ from a question in one size alone, in ascending order of that size.
+
+    The size may occur on several `axes`, as T does in `bf16[T,64]; bf16[T,64]`. `asked` is its value in the question.
+    """
 
     axes: list[int]
     asked: int
@@ -67,7 +74,7 @@ class Table:
         # The simulator ignores the inputs after these, so a question may leave them out.
         self.compared = None if lookup.mode == "elementwise" else lookup.compared
         self.latency_us: list[float] = rows["latency_us"].tolist()
-        # Both by the number of inputs that a question names.
+        # Built on first use, once for each number of inputs that a question names.
         self._indexes: dict[int, dict[tuple[Any, ...], list[int]]] = {}
         self._families: dict[int, dict[str, _Family]] = {}
 
@@ -82,7 +89,10 @@ class Table:
         return label(";".join(slots[: 3 if self.lookup.mode == "attention" else 8]), shown)
 
     def find(self, inputs: str, outputs: str, attrs: Attrs) -> Blend:
-        """Raises NotMeasured, or InputError for a question that is malformed or fits several rows."""
+        """The exact row, or else the two to interpolate between.
+
+        Raises NotMeasured if there is neither, and InputError for a question that is malformed or fits several rows.
+        """
         outputs = outputs and canonical(outputs)
         exact = self._exact(inputs.replace(" ", ""), outputs, attrs)
         if not exact:
@@ -93,7 +103,7 @@ class Table:
         return ((self._only(exact), 1.0),) if exact else self._between(inputs, outputs, attrs)
 
     def leading(self, count: int) -> list[str]:
-        """Each row's inputs, as a question of `count` inputs sees them."""
+        """Each row's first `count` inputs, or all of them if `count` leaves out one that the simulator compares."""
         if self.compared is None or count < self.compared:
             return self.inputs
         return [";".join(inputs.split(";")[:count]) for inputs in self.inputs]
@@ -112,6 +122,7 @@ class Table:
             found = [
                 at for at in found if attrs.items() <= self.attrs[at].items() and outputs in ("", self.outputs[at])
             ]
+        # A row with exactly these inputs goes before rows that only start with them.
         return [at for at in found if self.inputs[at] == inputs] or found if len(found) > 1 else found
 
     def _only(self, positions: Sequence[int]) -> int:
@@ -126,6 +137,7 @@ class Table:
         return positions[0]
 
     def _between(self, inputs: str, outputs: str, attrs: Attrs) -> Blend:
+        """Interpolates linearly along one size. If several would do, it takes the one whose two rows are closest."""
         template, sizes = outline(inputs)
         count = inputs.count(";") + 1
         if count not in self._families:
@@ -179,7 +191,10 @@ class Table:
         return {template: _Family(array[0], array[1:]) for template, array in arrays.items()}
 
     def _nearest(self, line: _Line, steps: range, outputs: str, attrs: Attrs) -> tuple[int, list[int]] | None:
-        """The first size along `steps` that has rows of the asked kind, and those rows."""
+        """Walks along the line by `steps` to the first size with rows that fit the asked outputs and attributes.
+
+        Returns that size and those rows.
+        """
         form = outline(outputs)[0]
         for size, alike in itertools.groupby(steps, lambda step: int(line.sizes[step])):
             positions = [
@@ -201,7 +216,7 @@ class Table:
         ends = (outline(text)[1] for text in (self.outputs[lower], outputs, self.outputs[upper]))
         if not all(min(a, b) <= size <= max(a, b) for a, size, b in zip(*ends, strict=False)):
             return False
-        # Lists hold one length for each request, so they change with the size.
+        # Attributes that are lists hold one length for each request. They change with the size, so are not compared.
         scalars = {name: value for name, value in self.attrs[lower].items() if not isinstance(value, list)}
         return _same_kind(scalars, self.attrs[upper], low, high)
 
@@ -211,6 +226,7 @@ def is_count(value: object) -> bool:
 
 
 def _same_kind(wanted: Attrs, row: Attrs, wanted_size: int, row_size: int) -> bool:
+    """Whether a row has the wanted attributes, apart from those that change along with the interpolated size."""
     return all(
         row.get(name) == value or (name in _FOLLOWING_ATTRS and (value, row.get(name)) == (wanted_size, row_size))
         for name, value in wanted.items()
@@ -218,6 +234,7 @@ def _same_kind(wanted: Attrs, row: Attrs, wanted_size: int, row_size: int) -> bo
 
 
 def _lines(family: _Family, asked: Integers, tensor_axes: int) -> Iterator[_Line]:
+    """Every line of the family's rows that passes through the asked sizes. Sizes after `tensor_axes` are attributes."""
     differs = family.sizes != asked[:, None]
     changes = differs.sum(axis=0, dtype=np.int16)
     for size in dict.fromkeys(asked.tolist()):
@@ -229,7 +246,7 @@ def _lines(family: _Family, asked: Integers, tensor_axes: int) -> Iterator[_Line
             members, rows = rows[alike], rows[~alike]
             sizes = family.sizes[:, members][axes]
             members = members[(sizes == sizes[0]).all(axis=0)]
-            # Tokens and context that grow together make attention grow with their product.
+            # An attribute must vary alone: if tokens and context grow together, attention grows with their product.
             if len(members) and (len(axes) == 1 or axes[-1] < tensor_axes):
                 members = members[np.argsort(family.sizes[axes[0], members], kind="stable")]
                 yield _Line(axes.tolist(), size, family.sizes[axes[0], members], family.positions[members])

@@ -11,7 +11,7 @@ from opledger.simulators.tensorcast.matching.keys import lookup_of
 
 
 def stack_directories(path: Path) -> dict[str, Path]:
-    """The stacks' directories by name, for one of them, a directory above several, or a store."""
+    """Each stack's directory by its name. `path` is a stack's directory, a directory above several, or a store."""
     if not path.is_dir():
         raise InputError(f"{path} is not a directory")
     root = (path / "database" if (path / "database").is_dir() else path).resolve()
@@ -22,7 +22,7 @@ def stack_directories(path: Path) -> dict[str, Path]:
 
 
 class Tables:
-    """Each table is read when it is first asked for."""
+    """One stack's mapping, and its tables by kernel name. Each table is read when it is first asked for."""
 
     def __init__(self, directory: Path) -> None:
         database = DatabaseDirectory.open(directory)
