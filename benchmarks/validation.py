@@ -19,8 +19,8 @@ from typing import Any
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
-from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.simulators.tensorcast.lookup.search import find_rows
+from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.traces import demand_of, read_trace
 
 
@@ -35,9 +35,11 @@ def opledger(*arguments: object) -> Any:
 
 def rows_us(run: Any, trace: str) -> dict[str, float]:
     """The row of each of the trace's cases, by the name that `validate` gives the case."""
-    database, kind = DatabaseDirectory.open(Path(run["database"])), Stack.parse(run["stack"]).kind
+    database, kind = Tables(Path(run["database"])), Stack.parse(run["stack"]).kind
     demand = demand_of([read_trace(trace)], database.mapping, load_catalogue(), kind, database.mapping["grid_shape"])
-    return {str(case): us for case, us in row_latencies(database, (need.case for need in demand.needs)).items()}
+    return {
+        str(case): row.latency_us for case, row in find_rows(database, (need.case for need in demand.needs)).items()
+    }
 
 
 def main() -> None:

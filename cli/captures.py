@@ -53,14 +53,14 @@ def import_(
     """Record a profiler capture in the ledger, or adopt an existing database."""
     from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
     from opledger.storage.location import store_at
-    from opledger.tasks.importing.capture import import_capture
-    from opledger.tasks.importing.database import import_database
+    from opledger.tasks.importing.capture import CaptureImport, import_capture
+    from opledger.tasks.importing.database import Adoption, import_database
 
     named, axes, opened = Stack.parse(stack), _grid(grid) if grid else None, store_at(store)
     # A stack's own directory, its mapping, or the root of a tree of databases.
     candidates = (path.parent if path.name == FILE_NAME else path, path / str(named))
     database = next((directory for directory in candidates if (directory / FILE_NAME).is_file()), None)
-    result = (
+    result: Adoption | CaptureImport = (
         import_database(opened, named, database, axes)
         if database
         else import_capture(opened, named, path, axes, world_size)

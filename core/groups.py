@@ -33,6 +33,15 @@ def group_for(size: int, tier: int, grid: Sequence[int], ranks: Collection[int])
     return None
 
 
+def nearest_group(size: int, grid: Sequence[int], ranks: Collection[int]) -> tuple[int, ...] | None:
+    """The ranks for an operator that `size` processes launch together, in the innermost tier that has so many.
+
+    It is () for an operator of one process, which may run on any device, and None if there are too few ranks.
+    """
+    groups = (group_for(size, tier, grid, ranks) for tier in reversed(range(len(grid))))
+    return next(filter(None, groups), None) if size > 1 else ()
+
+
 def group_sizes(count: int) -> list[int]:
     """The group sizes to measure among `count` devices: the powers of two, `count`, and its half if it is even."""
     powers = {2**power for power in range(1, count.bit_length())}

@@ -1,6 +1,8 @@
 """What is known about hardware without asking it: the simulator's name and grid, and peak rates."""
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -12,10 +14,28 @@ class Peak:
     memory_gb_s: float
     link_gb_s: float | None = None
 
+    def exceeded(self, time_us: float, flops: int, memory_bytes: int = 0, bus_gb_s: float = 0) -> str:
+        """Why the device cannot have done that much work in that time, or an empty string if it can.
+
+        `memory_bytes` must come from memory, and not from a cache. `bus_gb_s` is a collective's bus bandwidth.
+        """
+        rates = (
+            (flops / time_us / 1e6, self.tera_ops, "TOP/s"),
+            (memory_bytes / time_us / 1e3, self.memory_gb_s, "GB/s"),
+            (bus_gb_s, self.link_gb_s or math.inf, "GB/s of bus bandwidth"),
+        )
+        for rate, limit, unit in rates:
+            if rate > limit:
+                return f"{time_us:.3g} us would be {rate:.4g} {unit}, above the device's declared peak of {limit:g}"
+        return ""
+
 
 @dataclass(frozen=True)
 class Hardware:
-    """`chips` matches the name that torch reports. Where a chip fits several entries, the first is the default."""
+    """A device that the simulator knows by name.
+
+    `chips` is a pattern for the name that torch reports. Where a chip fits several entries, the first is the default.
+    """
 
     name: str
     chips: str
@@ -25,6 +45,7 @@ class Hardware:
 
 
 _A2, _A3 = (128, 8), (48, 8, 2)
+_FAMILY_GRIDS = {"ATLAS_800_A2": _A2, "ATLAS_800_A3": _A3}
 
 # Ascend names, grids and rates are those of TensorCast's device profiles, with links counted in both directions.
 _KNOWN = (
@@ -49,6 +70,29 @@ _CPU_CORE_PEAK = Peak(10.3, 1000)
 
 def hardware_named(name: str) -> Hardware | None:
     return next((hardware for hardware in _KNOWN if hardware.name == name), None)
+
+
+def grid_of(device: str, stated: Sequence[int] | None = None, default: Sequence[int] = (2,)) -> tuple[int, ...]:
+    """The grid on which the simulator lays out a device's ranks.
+
+    A device that it knows has its own, whatever is stated. Any other has the `stated` grid or else the `default`, with
+    axes of 1 raised to 2, because the simulator refuses those.
+    """
+    known = hardware_named(device)
+    return known.grid if known else tuple(max(2, size) for size in stated or default)
+
+
+def family_grid(device: str) -> tuple[int, ...]:
+    """The grid that all devices of an Atlas 800 family usually have, or () for any other device."""
+    return next((grid for family, grid in _FAMILY_GRIDS.items() if device.startswith(family)), ())
+
+
+def grid_conflict(device: str, stated: Sequence[int] | None) -> str:
+    """Why a user's grid cannot be a known device's, or an empty string. Only the number of hosts may differ."""
+    known = hardware_named(device)
+    if known and stated and tuple(stated[1:]) != known.grid[1:]:
+        return f"the simulator lays {device} out as {list(known.grid)}"
+    return ""
 
 
 def names_for_chip(chip: str) -> list[str]:

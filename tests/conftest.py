@@ -27,6 +27,7 @@ _LONG_FILES = (
     "test_public_surface.py",
     "test_own_kernels.py",
     "test_doctor.py",
+    "test_format_1.py",
     "test_store_full_disk.py",
     "test_store_snapshots.py",
 )

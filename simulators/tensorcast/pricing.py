@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
-from opledger.core.hardware import hardware_named
+from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
@@ -35,12 +35,10 @@ class Priced:
 def priced_calls(tables: Tables, traces: Sequence[Trace]) -> list[Priced]:
     """Prices every distinct call under the database's own mapping, from exact or interpolated rows."""
     mapping, catalogue = tables.mapping, load_catalogue()
-    device = str(mapping.get("device"))
     provenance = mapping.get("provenance")
     # A database without our provenance comes from msmodeling's tools, which measure on Ascend alone.
     kind = Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
-    known = hardware_named(device)
-    grid = known.grid if known else mapping.get("grid_shape") or ()
+    grid = grid_of(str(mapping.get("device")), mapping.get("grid_shape"), default=())
     priced = []
     for trace in traces:
         needs: dict[int, list[Case]] = {}
@@ -48,16 +46,16 @@ def priced_calls(tables: Tables, traces: Sequence[Trace]) -> list[Priced]:
             with suppress(Unanswerable):
                 needs[position] = cases_of(call, mapping, catalogue, kind, grid)
         matches = find_rows(tables, (case for cases in needs.values() for case in cases), interpolate=True)
-        weights = trace.times_us if any(trace.times_us) else trace.counts
-        whole = sum(weights) * len(traces)
-        for position, (call, count, weight) in enumerate(zip(trace.calls, trace.counts, weights, strict=True)):
+        for position, (call, count, share) in enumerate(
+            zip(trace.calls, trace.counts, trace.shares(len(traces)), strict=True)
+        ):
             if position not in needs or not all(case in matches for case in needs[position]):
-                priced.append(Priced(call.op, weight / whole, None, 0.0))
+                priced.append(Priced(call.op, share, None, 0.0))
                 continue
             launches: dict[RowKey, float] = defaultdict(float)
             for match in (matches[case] for case in needs[position]):
                 for row, part in match.blend:
                     launches[match.table.kernel, row] += count * part
             total_us = sum(times * tables[kernel].latency_us[row] for (kernel, row), times in launches.items())
-            priced.append(Priced(call.op, weight / whole, launches, total_us))
+            priced.append(Priced(call.op, share, launches, total_us))
     return priced

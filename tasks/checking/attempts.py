@@ -18,6 +18,8 @@ _CHECKS = {"wrong": "values", "implausible": "plausibility", "missing": "account
 
 @dataclass(frozen=True)
 class Limits:
+    """What a time must keep within. The first two are fractions of its median, and `cache_bytes` is the device's."""
+
     max_spread: float
     max_uncertainty: float
     peak: Peak | None
@@ -35,7 +37,10 @@ def wants_another(attempts: Sequence[Attempt], limits: Limits) -> bool:
 def judge(
     planned: PlannedCase, attempts: Sequence[Attempt], limits: Limits, chosen: Attempt | None = None
 ) -> Measurement:
-    """`chosen` is the attempt to take the time from. A wrong result in any other still stands."""
+    """Turns a case's attempts into its row for the ledger.
+
+    The time comes from `chosen`, or else from the most precise attempt. A wrong result in any attempt still stands.
+    """
     common = {
         "case": planned.case,
         "attempts": len(attempts),
@@ -64,7 +69,7 @@ def judge(
     )
     if seen is None:
         return measurement
-    if fault := next(_above_peak(measurement, seen.median_us, limits), None):
+    if fault := _above_peak(measurement, seen.median_us, limits):
         return replace(measurement, status="implausible", reason=fault)
     if (seen.uncertainty or 0) > limits.max_uncertainty:
         reason = (
@@ -88,7 +93,7 @@ def findings_of(measurement: Measurement, limits: Limits) -> Iterator[Finding]:
 
 
 def _preference(attempt: Attempt) -> tuple[bool, float]:
-    """A wrong result stands, whatever another attempt gave. Otherwise the firmest time does."""
+    """A sort key that puts a wrong result first, whatever other attempts gave, and then the most precise time."""
     seen = statistics_of(attempt)
     return attempt.status != "wrong", (seen.uncertainty or 0) if seen else float("inf")
 
@@ -102,18 +107,10 @@ def statistics_of(attempt: Attempt) -> Statistics | None:
     return Statistics.of(_slowest(attempt)) if attempt.status == "ok" and ranks and all(map(usable, ranks)) else None
 
 
-def _above_peak(measurement: Measurement, median_us: float, limits: Limits) -> Iterator[str]:
-    if (peak := limits.peak) is None:
-        return
+def _above_peak(measurement: Measurement, median_us: float, limits: Limits) -> str:
+    if limits.peak is None:
+        return ""
+    case = measurement.case
+    bus_gb_s = Collective.from_case(case).bandwidths_gb_s(median_us)[1] if is_collective(case.kernel_type) else 0
     # What fits the cache need not come from memory.
-    uncached = measurement.bytes_moved - limits.cache_bytes
-    rates = [
-        (measurement.flops / median_us / 1e6, peak.tera_ops, "TOP/s"),
-        (uncached / median_us / 1e3, peak.memory_gb_s, "GB/s"),
-    ]
-    if is_collective(measurement.case.kernel_type) and peak.link_gb_s:
-        bus = Collective.from_case(measurement.case).bandwidths_gb_s(median_us)[1]
-        rates.append((bus, peak.link_gb_s, "GB/s of bus bandwidth"))
-    for rate, limit, unit in rates:
-        if rate > limit:
-            yield f"{median_us:.3g} us would be {rate:.4g} {unit}, above the device's declared peak of {limit:g}"
+    return limits.peak.exceeded(median_us, measurement.flops, measurement.bytes_moved - limits.cache_bytes, bus_gb_s)

@@ -10,10 +10,9 @@ from typing import Any
 from opledger.collectors.launch.hosts import Event, Host, HostConnections, HostError, Slot, last_words
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
-from opledger.core.hardware import Peak, declared_peak, hardware_named, names_for_chip
+from opledger.core.hardware import Peak, declared_peak, grid_conflict, grid_of, hardware_named, names_for_chip
 from opledger.core.measurement import Provenance
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.mapping.generate import simulator_grid
 from opledger.tasks.config import ClusterConfig
 
 # A host's answer to the probe: its kind of device, chip, driver, libraries, devices and so on.
@@ -150,7 +149,8 @@ def assumed_shape(target: ClusterConfig) -> ClusterShape:
     stack, hosts = Stack.parse(cluster.stack or ""), len(cluster.hosts) or 1
     known = hardware_named(stack.device)
     if not (cluster.hosts or cluster.devices or cluster.grid):
-        return ClusterShape(stack, simulator_grid(stack), frozenset(range(math.prod(simulator_grid(stack)))))
+        whole = grid_of(stack.device)
+        return ClusterShape(stack, whole, frozenset(range(math.prod(whole))))
     per_host = math.prod(cluster.grid) // hosts if cluster.grid else known.devices_per_host if known else 2
     grid, ranks = _place(target, stack, hosts, cluster.devices or list(range(per_host)))
     return ClusterShape(stack, grid, frozenset(ranks))
@@ -162,9 +162,9 @@ def _place(target: ClusterConfig, stack: Stack, hosts: int, devices: list[int]) 
     known, configured = hardware_named(stack.device), target.cluster.grid
     if known is None:
         grid = configured or [size for size in (hosts, len(devices)) if size > 1] or [1]
-        return simulator_grid(stack, tuple(grid)), list(range(hosts * len(devices)))
-    if configured and tuple(configured[1:]) != known.grid[1:]:
-        raise target.error(["grid"], f"the simulator lays {stack.device} out as {list(known.grid)}; remove `grid`")
+        return grid_of(stack.device, grid), list(range(hosts * len(devices)))
+    if conflict := grid_conflict(stack.device, configured):
+        raise target.error(["grid"], f"{conflict}; remove `grid`")
     # On known hardware a device's own number says which card and board it is on.
     ranks = [host * known.devices_per_host + device for host in range(hosts) for device in devices]
     if max(devices) >= known.devices_per_host or max(ranks) >= math.prod(known.grid):

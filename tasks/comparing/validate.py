@@ -17,12 +17,12 @@ from opledger.core.case import Case
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
-from opledger.core.groups import group_for
+from opledger.core.groups import group_for, nearest_group
 from opledger.core.statistics import Statistics
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
-from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
+from opledger.simulators.tensorcast.traces import Trace, Unanswerable, Unsupported, cases_of
 from opledger.tasks.cluster.devices import occupy, worker_settings
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
 from opledger.tasks.planning.plan import Workload
@@ -45,15 +45,6 @@ class Part:
 
 
 @dataclass(frozen=True)
-class LeftOut:
-    """Calls that are in neither total. `share` is their part of the time that the trace itself estimates."""
-
-    op: str
-    reason: str
-    share: float
-
-
-@dataclass(frozen=True)
 class Validation:
     """One trace's time from the database and from its replay. `kernels` with the largest difference come first."""
 
@@ -64,7 +55,7 @@ class Validation:
     passes: int
     spread: float
     kernels: list[Part]
-    left_out: list[LeftOut]
+    left_out: list[Unsupported]
 
     @property
     def ratio(self) -> float:
@@ -98,7 +89,7 @@ class _Replay:
     launches: list[Case]
     rows: dict[Case, float]
     ranks: tuple[int, ...]
-    left_out: list[LeftOut]
+    left_out: list[Unsupported]
 
 
 def validate(
@@ -174,17 +165,15 @@ def _group(case: Case, catalogue: Catalogue, shape: ClusterShape) -> tuple[int, 
     """The ranks on which a run measures the case: () for a single device, and None if the cluster has too few."""
     if is_collective(case.kernel_type):
         return group_for(case.attrs["num_devices"], case.attrs["topology_tier"], shape.grid, shape.ranks)
-    size = catalogue[case.kernel_type].ranks(case)
-    groups = (group_for(size, tier, shape.grid, shape.ranks) for tier in reversed(range(len(shape.grid))))
-    return next(filter(None, groups), None) if size > 1 else ()
+    return nearest_group(catalogue[case.kernel_type].ranks(case), shape.grid, shape.ranks)
 
 
-def _left_out(trace: Trace, reasons: dict[int, str]) -> list[LeftOut]:
-    weights = trace.times_us if any(trace.times_us) else trace.counts
-    whole, shares = sum(weights), defaultdict[tuple[str, str], float](float)
+def _left_out(trace: Trace, reasons: dict[int, str]) -> list[Unsupported]:
+    """The calls that are in neither total."""
+    shares, totals = trace.shares(), defaultdict[tuple[str, str], float](float)
     for position, reason in reasons.items():
-        shares[trace.calls[position].op, reason] += weights[position] / whole
-    return sorted((LeftOut(*key, share) for key, share in shares.items()), key=lambda each: -each.share)
+        totals[trace.calls[position].op, reason] += shares[position]
+    return Unsupported.ranked(totals)
 
 
 def _check_size(name: str, launches: Sequence[Case], catalogue: Catalogue, shape: ClusterShape, ranks: int) -> None:

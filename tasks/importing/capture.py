@@ -3,12 +3,10 @@
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -20,39 +18,29 @@ from opledger.collectors.captures.layout import NO_CAPTURE, Capture, find_captur
 from opledger.collectors.captures.measurements import to_measurement
 from opledger.collectors.captures.sheets import Unreadable
 from opledger.collectors.captures.timeline import read_json
+from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.hardware import hardware_named
+from opledger.core.hardware import family_grid, grid_of
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.store import Store
 from opledger.tasks.importing.checks import destination_findings, doubted
-from opledger.tasks.importing.record import earlier_imports, importing, record_import
+from opledger.tasks.importing.record import ImportResult, earlier_imports, importing, record_import
 
-_FAMILY_GRIDS = {"ATLAS_800_A3": (48, 8, 2), "ATLAS_800_A2": (128, 8)}
-
-# Earlier times come from a device's own clock, which starts at boot.
+# A capture's time before this one comes from a device's own clock, which starts at boot, and so is no date.
 _YEAR_2001_NS = 10**18
 
 
 @dataclass
-class ImportResult:
-    """`run_id` is None when nothing was new. `kernels` and `total_us` cover what this import recorded."""
+class CaptureImport(ImportResult):
+    """`kernels` and `total_us` cover the calls that this import recorded. `unpublishable` counts calls too."""
 
-    stack: str
-    run_id: str | None = None
     imported: list[str] = field(default_factory=list)
     already_imported: list[str] = field(default_factory=list)
     kernels: int = 0
     total_us: float = 0.0
-    # Ledger rows by status, and kernel rows by the reason why they cannot be published.
-    cases: Counter[str] = field(default_factory=Counter)
-    unpublishable: Counter[str] = field(default_factory=Counter)
-    findings: list[Finding] = field(default_factory=list)
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "findings": [finding.to_json() for finding in self.findings]}
 
     def summary(self) -> Iterator[str]:
         yield from (f"already imported: {capture}" for capture in self.already_imported)
@@ -74,7 +62,7 @@ class _Receipt:
 
 def import_capture(
     store: Store, stack: Stack, path: Path, grid: Sequence[int] | None = None, world_size: int | None = None
-) -> ImportResult:
+) -> CaptureImport:
     """Records every capture under `path` that the stack does not have yet: all of them, or none if one is damaged.
 
     `grid` and `world_size`, the number of ranks in the profiled job, serve to find the tiers of collectives.
@@ -87,8 +75,8 @@ def import_capture(
             f"a capture holds an Ascend NPU's times, and {stack} is not an Ascend stack; "
             "its device must start with ATLAS or ASCEND, or its version must name cann"
         )
-    result, run_id = ImportResult(str(stack), findings=list(destination_findings(stack, grid))), new_run_id()
-    grid = tuple(grid or _default_grid(stack.device))
+    result, run_id = CaptureImport(str(stack), findings=list(destination_findings(stack, grid))), new_run_id()
+    grid, catalogue = grid_of(stack.device, grid, family_grid(stack.device)), load_catalogue()
     with importing(store):
         earlier = list(_receipts(store, stack))
         receipts: list[_Receipt] = []
@@ -99,7 +87,7 @@ def import_capture(
             known = [*earlier, *((run_id, receipt) for receipt in receipts)]
             seen = [(run, receipt) for run, receipt in known if receipt.identity.same_as(identity)]
             measurements = _measurements(capture, summary, grid)
-            for at, reason in doubted(measurements, stack).items():
+            for at, reason in doubted(measurements, stack, catalogue).items():
                 measurements[at] = replace(measurements[at], status="unpublishable", reason=reason, ranks=())
             if seen:
                 # Given the grid or the database this time, collectives that had no tier or size may now have one.
@@ -117,12 +105,6 @@ def import_capture(
             manifest = result.to_json() | {"captures": [asdict(receipt) for receipt in receipts]}
             record_import(store, stack, run_id, manifest, pa.concat_tables(tables))
     return result
-
-
-def _default_grid(device: str) -> tuple[int, ...]:
-    if known := hardware_named(device):
-        return known.grid
-    return next((grid for family, grid in _FAMILY_GRIDS.items() if device.startswith(family)), ())
 
 
 class _Transfers:
@@ -181,7 +163,7 @@ def _provenance(capture: Capture, stack: Stack, grid: tuple[int, ...], findings:
     return Provenance(libraries=libraries, grid=grid)
 
 
-def _count(result: ImportResult, capture: Capture, measurements: Sequence[Measurement]) -> None:
+def _count(result: CaptureImport, capture: Capture, measurements: Sequence[Measurement]) -> None:
     result.imported.append(str(capture))
     times_us = [result.total_us]
     for measurement in measurements:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import pyarrow as pa
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
+from opledger.core.hardware import grid_of
 from opledger.core.measurement import Measurement, Provenance, Source, new_run_id
 from opledger.core.stack import Stack
 from opledger.core.statistics import Reported
@@ -24,13 +25,13 @@ from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVER
 from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.verify import verify
-from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, simulator_grid
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.mapping.rules.adoption import adopt_rules
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage import ledger
 from opledger.storage.store import Store
 from opledger.tasks.importing.checks import destination_findings
-from opledger.tasks.importing.record import earlier_imports, importing, record_import
+from opledger.tasks.importing.record import ImportResult, earlier_imports, importing, record_import
 
 _COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
     "database": ("MicroBench ", "Average "),
@@ -39,21 +40,12 @@ _COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
 
 
 @dataclass
-class Adoption:
-    """`run_id` is None when this is the database that the stack imported last. `rows` counts its tables' rows."""
+class Adoption(ImportResult):
+    """`rows` counts the rows of the database's tables. `unpublishable` counts ledger rows."""
 
-    stack: str
-    path: str
-    run_id: str | None = None
+    path: str = ""
     tables: int = 0
     rows: int = 0
-    # Ledger rows by status, and by the reason why they cannot be published.
-    cases: Counter[str] = field(default_factory=Counter)
-    unpublishable: Counter[str] = field(default_factory=Counter)
-    findings: list[Finding] = field(default_factory=list)
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "findings": [finding.to_json() for finding in self.findings]}
 
     def summary(self) -> Iterator[str]:
         adopted = f"adopted {self.rows:,} rows of {self.tables} tables, and their mapping (run {self.run_id})"
@@ -61,12 +53,12 @@ class Adoption:
 
 
 def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[int] | None = None) -> Adoption:
-    """All of the database, or nothing if a table is unreadable. `grid` serves where its mapping names none."""
-    database, result = DatabaseDirectory.open(directory), Adoption(str(stack), str(directory))
+    """Records all of a database, or nothing if a table is unreadable. `grid` goes before its mapping's own."""
+    database, result = DatabaseDirectory.open(directory), Adoption(str(stack), path=str(directory))
     _check_origin(store, stack, database, result.findings)
     result.findings += destination_findings(stack, grid)
     sheets = read_sheets(database, result.findings)
-    grid = simulator_grid(stack, tuple(grid or database.mapping.get("grid_shape") or ()))
+    grid = grid_of(stack.device, grid or database.mapping.get("grid_shape"))
     files = [directory / FILE_NAME, *(sheet.path for sheet in sheets.values())]
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     with importing(store):
@@ -114,7 +106,7 @@ def _collected_ns(mapping: Mapping[str, Any]) -> int:
 
 
 def _faults(directory: Path) -> Iterator[Finding]:
-    """What `verify` says of the tables, in short. These are the places where answers may change."""
+    """The first of each fault that `verify` finds in the tables. These are the places where answers may change."""
     findings = [each for each in verify(directory) if each.severity != "info"]
     counts = Counter(each.check for each in findings)
     for first in {each.check: each for each in reversed(findings)}.values():
@@ -223,7 +215,10 @@ def _measurements(
 
 
 def _behind_a_profile(tried: Sequence[tuple[_Table, Row]], lookup: Lookup) -> set[int]:
-    """The microbenchmarks that lose to a whole-model row. A publication would let them win."""
+    """The positions in `tried` of the microbenchmarks that the simulator passes over for a whole-model row.
+
+    A publication would prefer them, and so change an answer.
+    """
     timed = [index for index, (table, row) in enumerate(tried) if not math.isnan(table.sheet.latency[row.position])]
     profiled = {index for index in timed if tried[index][0].whole_model(tried[index][1])}
     if not 0 < len(profiled) < len(timed):

@@ -1,17 +1,36 @@
 """Recording an import once: a manifest that says what it was, and its rows."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from opledger.core.errors import InputError
+from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.files import locked, write_json
 from opledger.storage.store import Store
+
+
+@dataclass
+class ImportResult:
+    """What any import came to. `run_id` is None if the stack had all of it already."""
+
+    stack: str
+    run_id: str | None = None
+    # The number of ledger rows with each status.
+    cases: Counter[str] = field(default_factory=Counter)
+    # How much cannot be published, for each reason.
+    unpublishable: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "findings": [finding.to_json() for finding in self.findings]}
 
 
 @contextmanager

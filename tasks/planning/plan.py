@@ -10,7 +10,7 @@ from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, s
 from opledger.core.case import Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
-from opledger.core.groups import group_for, group_sizes
+from opledger.core.groups import group_for, group_sizes, nearest_group
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
@@ -135,6 +135,7 @@ class _Planner:
         self._cases: dict[str, PlannedCase] = {}
         self._unsupported: dict[tuple[str, str], float | None] = {}
         self._group = cache(lambda size, tier: group_for(size, tier, shape.grid, shape.ranks))
+        self._nearest_group = cache(lambda size: nearest_group(size, shape.grid, shape.ranks))
 
     def _groups(self, sweep: CollectiveSweep) -> Iterator[tuple[int, int]]:
         """The size and the tier of each group of ranks that the sweep covers."""
@@ -170,12 +171,14 @@ class _Planner:
     def add(self, case: Case, share: float | None = None) -> None:
         if case.id in self._cases or case.kernel_type not in (self._workload.kernels or [case.kernel_type]):
             return
-        footprint = 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes) if is_collective(case.kernel_type) else 0
-        if footprint:
-            planned, size, tiers = PlannedCase(case), case.attrs["num_devices"], [case.attrs["topology_tier"]]
+        collective, shape = is_collective(case.kernel_type), self._shape
+        if collective:
+            planned, footprint = PlannedCase(case), 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes)
+            size, tier = case.attrs["num_devices"], case.attrs["topology_tier"]
+            ranks = self._group(size, tier) if size > 1 else ()
         else:
             operator = self._workload.catalogue[case.kernel_type]
-            if operator.ascend_only and self._shape.stack.kind != "npu":
+            if operator.ascend_only and shape.stack.kind != "npu":
                 return self.refuse(case.kernel_type, "exists only on Ascend", share)
             planned = PlannedCase(
                 case,
@@ -183,19 +186,12 @@ class _Planner:
                 bytes_moved=operator.bytes_moved(case),
                 operator_version=operator.version,
             )
-            footprint, size, tiers = (
-                operator.footprint(case),
-                operator.ranks(case),
-                list(reversed(range(len(self._shape.grid)))),
-            )
-        ranks = next(filter(None, (self._group(size, tier) for tier in tiers)), None) if size > 1 else ()
+            footprint, size, tier = operator.footprint(case), operator.ranks(case), 0
+            ranks = self._nearest_group(size)
         if ranks is None:
-            where = f" across tier {tiers[0]} of grid {list(self._shape.grid)}" if len(tiers) == 1 else ""
-            return self.refuse(
-                case.kernel_type,
-                f"needs {size} ranks{where}, and the cluster has {len(self._shape.ranks)} devices",
-                share,
-            )
+            where = f" across tier {tier} of grid {list(shape.grid)}" if collective or len(shape.grid) == 1 else ""
+            reason = f"needs {size} ranks{where}, and the cluster has {len(shape.ranks)} devices"
+            return self.refuse(case.kernel_type, reason, share)
         usable = self._shape.usable_bytes(size)
         skip = f"too large: needs about {footprint / 2**30:.1f} GiB of memory, and {usable / 2**30:.1f} are to spare"
         self._cases[case.id] = replace(planned, ranks=ranks, share=share, skip=skip if footprint > usable else "")

@@ -16,13 +16,21 @@ from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.planning.plan import PlannedCase
 from opledger.tasks.running.run import Run
 
-# For each device. A start costs seconds, and a capture should stay under five minutes and within the markers' range.
-_SHARD_CASES, _PROFILED_SHARD_CASES = 1000, 200
-_CONTROLS, _CASES_FOR_CONTROLS = 6, 24
+# The most cases that a shard has for each device. Every shard starts its workers anew, which costs seconds.
+_SHARD_CASES = 1000
+# The same under a profiler, whose capture should stay under five minutes and within the range of the markers.
+_PROFILED_SHARD_CASES = 200
+# How many of a shard's new cases are controls, which every device measures so that a slow one shows.
+_CONTROLS = 6
+# A shard with fewer new cases than this has no controls.
+_CASES_FOR_CONTROLS = 24
 
 
 def shards(cases: Sequence[PlannedCase], site: ProbedCluster) -> list[list[PlannedCase]]:
-    """Cases that can share their workers, in the order given. Those that no trace calls for come after the rest."""
+    """Splits cases into shards, which are lists that can share their workers, and keeps their order.
+
+    Cases that a trace calls for never share a shard with those that none does.
+    """
     size = _PROFILED_SHARD_CASES if worker_settings(site).profiler else _SHARD_CASES
     alike: dict[object, list[PlannedCase]] = defaultdict(list)
     for planned in cases:
@@ -32,7 +40,10 @@ def shards(cases: Sequence[PlannedCase], site: ProbedCluster) -> list[list[Plann
 
 
 def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> list[Lane]:
-    """A case that is measured again goes to another device, and none goes to a slow one, where there is a choice."""
+    """Deals a shard's cases out to the devices.
+
+    Where there is a choice, a case that is measured again goes to another device, and none goes to a slow one.
+    """
     if cases[0].ranks:
         return [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
     slots = site.operator_slots()
@@ -53,42 +64,47 @@ def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> li
 
 
 def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float = math.inf) -> list[ProfiledJob]:
-    """Adds an attempt at each case to the run, except where the time is in the capture of a job that is returned."""
+    """Measures each case once, and adds the attempts to the run.
+
+    Under a profiler, the times are in the captures of the jobs that are returned, and `check_capture` adds them.
+    """
     settings = worker_settings(site, run.manifest["plugins"])
     lanes = lanes_for(run, site, cases)
     hosts = {slot.host for lane in lanes for slot in lane.slots}
-    started, jobs = time.monotonic(), list[ProfiledJob]()
     label = f"{len(run.attempts):06d}-{time.time_ns()}"
     run.show_progress()
     if cause := next((site.lost[host] for host in hosts if host in site.lost), None):
         for planned in cases:
             run.add(Attempt(planned.case.id, "crashed", cause))
-    elif started < until:
-        with HostConnections(list(hosts), settings.plugins) as connections:
-            # Every device of the cluster on these hosts, so that a neighbour's work cannot disturb a timing either.
-            run.directory.add_findings(
-                occupy(connections, site, [slot for slot in site.slots.values() if slot.host in hosts], until)
-            )
-            supervisor = Supervisor(connections, settings, run.directory.path / "logs" / label, run.add)
+        return []
+    if time.monotonic() >= until:
+        return []
+    with run.timed() as clock, HostConnections(list(hosts), settings.plugins) as connections:
+        clock.switch_to("lock_wait")
+        # All of the cluster's devices on these hosts are locked, so that a neighbour's work cannot disturb a timing.
+        slots = [slot for slot in site.slots.values() if slot.host in hosts]
+        run.directory.add_findings(occupy(connections, site, slots, until))
+        clock.switch_to("measuring")
+        supervisor = Supervisor(connections, settings, run.directory.path / "logs" / label, run.add)
+        try:
             supervisor.run(lanes, until)
-            connections.unlock()
-            for launch in supervisor.launches:
-                if any(attempt.timing == "kernel" for attempt in launch.attempts):
-                    jobs.append(
-                        gather(
-                            connections,
-                            launch,
-                            settings,
-                            run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}",
-                        )
-                    )
-            site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
-    run.add_time(0, 0, time.monotonic() - started)
+        finally:
+            clock.count_as("starting", supervisor.starting_seconds)
+        connections.unlock()
+        jobs = [
+            gather(connections, launch, settings, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}")
+            for launch in supervisor.launches
+            if any(attempt.timing == "kernel" for attempt in launch.attempts)
+        ]
+        site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
     return jobs
 
 
 def check_capture(run: Run, job: ProfiledJob) -> None:
-    """A capture's errors are warnings of the run: the cases that they touch are tried again, and fail by themselves."""
+    """Checks a profiled job's captures, and adds the attempts whose times they hold.
+
+    A capture's errors are only warnings of the run: the cases that they touch are tried again, and fail by themselves.
+    """
     findings = capture_findings(job)
     run.directory.add_findings(
         replace(each, severity="warning") if each.severity == "error" else each for each in findings

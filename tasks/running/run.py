@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from functools import cached_property
@@ -28,6 +28,7 @@ from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import HistorySettings
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.planning.sweeps import Family
+from opledger.tasks.running.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Run:
             "runnable": sum(not planned.skip for planned in plan.cases),
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
-            **dict.fromkeys(("lock_wait_seconds", "starting_seconds", "measuring_seconds", "worker_seconds"), 0),
+            **dict.fromkeys(Stopwatch().totals(), 0.0),
             "slow_cards": [],
             "slow_groups": [],
             "plugins": plan.plugins,
@@ -142,15 +143,15 @@ class Run:
             already_measured=sum(planned.need == "fresh" for planned in self.reserve.values()),
         )
 
-    def add_time(self, lock_wait_s: float, starting_s: float, measuring_s: float) -> None:
-        """Adds to the manifest's account of the run's wall time, which therefore survives an interruption."""
-        spent = {
-            "lock_wait_seconds": lock_wait_s,
-            "starting_seconds": starting_s,
-            "measuring_seconds": measuring_s,
-            "worker_seconds": starting_s + measuring_s,
-        }
-        self._note(**{name: round(self.manifest.get(name, 0) + seconds, 3) for name, seconds in spent.items()})
+    @contextmanager
+    def timed(self) -> Iterator[Stopwatch]:
+        """Adds the block's wall time to the manifest, however the block ends, so a resumed run goes on counting."""
+        stopwatch = Stopwatch()
+        try:
+            yield stopwatch
+        finally:
+            totals = stopwatch.totals().items()
+            self._note(**{name: round(self.manifest.get(name, 0) + seconds, 3) for name, seconds in totals})
 
     def _note(self, **changes: Any) -> None:
         self.manifest |= changes

@@ -6,8 +6,8 @@ from made_up import CPU, case, record, rows, timed
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
+from opledger.core.hardware import grid_of
 from opledger.core.measurement import Provenance
-from opledger.simulators.tensorcast.mapping.generate import simulator_grid
 from opledger.tasks.config import Cluster, HistorySettings
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
@@ -24,7 +24,7 @@ def measure(store, times, stack=CPU):
 
 
 def measure_all_reduce(store, stack, microseconds):
-    innermost_tier = len(simulator_grid(stack)) - 1
+    innermost_tier = len(grid_of(stack.device)) - 1
     record(
         store, stack, timed(Collective("all_reduce", "bf16", 1024, 2, innermost_tier).case, microseconds, ranks=(0, 1))
     )

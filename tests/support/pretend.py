@@ -49,8 +49,7 @@ class Cluster:
         for stem, content in (("suite", suite), ("config", config)):
             (self.directory / f"{stem}.yaml").write_text(yaml.safe_dump(content))
 
-    def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
-        request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []
+    def site(self, request):
         ranks, host = range(math.prod(self.grid)), Host("node", "python")
         facts = {
             "chip": "test",
@@ -60,7 +59,11 @@ class Cluster:
             "cache_bytes": 0,
         }
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
-        site = ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
+        return ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
+
+    def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
+        request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []
+        site = self.site(request)
 
         def measure(run, site, cases, until):
             for lane in lanes_for(run, site, cases):

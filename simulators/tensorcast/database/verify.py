@@ -10,7 +10,7 @@ import pyarrow as pa
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
-from opledger.core.hardware import hardware_named
+from opledger.core.hardware import grid_of
 from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings, is_generated
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
@@ -65,8 +65,7 @@ def verify(directory: Path) -> Iterator[Finding]:
             continue
         yield from _duration_findings(sheets[kernel])
     sheets = {kernel: sheet for kernel, sheet in sheets.items() if not np.isnan(sheet.latency).all()}
-    known = hardware_named(str(database.mapping.get("device")))
-    grid = known.grid if known else database.mapping.get("grid_shape")
+    grid = grid_of(str(database.mapping.get("device")), database.mapping.get("grid_shape"), default=())
     for kernel in filter(is_collective, sheets):
         yield from _collective_findings(sheets[kernel], grid)
     for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets if not is_collective(kernel)}:

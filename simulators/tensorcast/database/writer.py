@@ -16,6 +16,7 @@ import pyarrow.csv
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.collective import is_collective
 from opledger.core.finding import Finding, passed
+from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack, is_safe_name
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
 from opledger.simulators.tensorcast.database.kernel_tables import kernel_tables, ran_as
@@ -28,7 +29,6 @@ from opledger.simulators.tensorcast.mapping.generate import (
     mapping_for,
     reference,
     render,
-    simulator_grid,
 )
 from opledger.storage import ledger, methods, snapshots
 from opledger.storage.latest import latest, newest
@@ -169,7 +169,7 @@ def _shared_grid(pooled: pa.Table, first: _Member) -> list[int]:
     """Tiers mean the same to all who share a table, so they share the grid of the newest collective."""
     grids = pooled["grid"].filter(pc.not_equal(pooled["grid"], ""))
     grid = _grid(grids[-1].as_py()) if len(grids) else tuple(first.mapping["grid_shape"])
-    return list(simulator_grid(first.stack, grid))
+    return list(grid_of(first.stack.device, grid))
 
 
 def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, findings: list[Finding]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from opledger.core.collective import KERNEL_TYPES, is_collective
-from opledger.core.hardware import hardware_named
+from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.rules.builtin import Entry, Rules, builtin_rules, kernel_keys
 from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
@@ -37,12 +37,6 @@ def reference(api: str, aclnn: tuple[str, ...] = ()) -> dict[str, Any]:
     return {"apis": [{"name": api}], "aclnn": list(aclnn), "microbench_api": api}
 
 
-def simulator_grid(stack: Stack, measured: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """The grid that the simulator lays ranks out on. It refuses an axis below 2."""
-    known = hardware_named(stack.device)
-    return known.grid if known else tuple(max(2, size) for size in measured or (2,))
-
-
 def mapping_for(
     stack: Stack,
     user_rules: Path | None = None,
@@ -67,7 +61,7 @@ def mapping_for(
         "pytorch_version": versions.get("torch"),
         "op_plugin_version": rules.settings.pop("op_plugin_version", None),
         "collection_date": evidence.collection_date,
-        "grid_shape": list(simulator_grid(stack, evidence.grid)),
+        "grid_shape": list(grid_of(stack.device, evidence.grid)),
         "communication_data_ref": f"../../{library}/",
     }
     provenance = {"generator": "opledger", "stack": str(stack), "rules": rules.sources, **evidence.provenance}

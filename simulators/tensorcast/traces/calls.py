@@ -107,6 +107,12 @@ class Trace:
     times_us: tuple[float, ...]
     order: Sequence[int]
 
+    def shares(self, traces: int = 1) -> list[float]:
+        """Each call's part of the estimated time, where that many traces weigh the same. Without times, counts do."""
+        weights = self.times_us if any(self.times_us) else self.counts
+        whole = sum(weights) * traces
+        return [weight / whole for weight in weights]
+
 
 def tensors_in(values: Sequence[Any]) -> tuple[TensorSpec, ...]:
     flat = (item for value in values for item in (value if isinstance(value, tuple) else [value]))

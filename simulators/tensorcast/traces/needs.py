@@ -90,20 +90,18 @@ def demand_of(
     refused: dict[tuple[str, str], float] = defaultdict(float)
     free = 0.0
     for trace in traces:
-        weights = trace.times_us if any(trace.times_us) else trace.counts
-        whole = sum(weights) * len(traces)
-        for call, count, weight in zip(trace.calls, trace.counts, weights, strict=True):
+        for call, count, share in zip(trace.calls, trace.counts, trace.shares(len(traces)), strict=True):
             try:
                 cases = cases_of(call, mapping, catalogue, kind, grid)
             except Unanswerable as error:
-                refused[call.op, str(error)] += weight / whole
+                refused[call.op, str(error)] += share
                 continue
             if not cases:
-                free += weight / whole
+                free += share
             for case in cases:
                 calls[case] += count
                 # A trace has one time for the whole call.
-                shares[case] += weight / whole / len(cases)
+                shares[case] += share / len(cases)
                 ops[case].add(call.op)
     asked = sorted(calls, key=lambda case: -shares[case])
     needs = {case: DemandedCase(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}

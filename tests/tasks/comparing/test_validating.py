@@ -8,8 +8,8 @@ from made_up import case, record, timed
 from opledger.collectors.operators import Operator
 from opledger.core.collective import Collective
 from opledger.core.errors import InputError, OpledgerError
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
-from opledger.simulators.tensorcast.lookup.exact import row_latencies
+from opledger.simulators.tensorcast.lookup.search import find_rows
+from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.storage.location import store_at
 from opledger.tasks.cluster.survey import survey
 from opledger.tasks.comparing import validate as validating
@@ -132,7 +132,8 @@ def test_wrong_usage_is_refused(opledger, arguments, cause):
 def test_only_a_cases_own_row_counts(database):
     padded = case("MatMulV2", "bf16[16,64]; bf16[64,64]")
     between = Collective("all_reduce", "bf16", 256, 2, 0).case
-    assert row_latencies(DatabaseDirectory.open(database), [PRODUCT, padded, between]) == {PRODUCT: HOUR_US}
+    matches = find_rows(Tables(database), [PRODUCT, padded, between])
+    assert {case: match.latency_us for case, match in matches.items()} == {PRODUCT: HOUR_US}
 
 
 @pytest.mark.parametrize(
