@@ -83,7 +83,7 @@ def main() -> None:
                     Attempt(case_id, "ok", rank_samples_us=samples, timing="event", place="device")
                 )
         for planned, factor in zip(shard, factors[start:], strict=False):
-            finding = history_finding(review.measurement(planned), histories[planned.case.id])
+            finding = history_finding(review.measurement(planned), context)
             outcomes[factor, finding.check if finding else ""] += 1
 
     print(f"{count} cases, {arguments.nights} nights of history, {arguments.noise:.0%} noise")

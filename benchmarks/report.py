@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from opledger.core.case import Case
 from opledger.core.measurement import Measurement, Provenance
@@ -44,7 +43,7 @@ def every_row(count: int) -> pa.Table:
         inputs = [TensorSpec((m, 4096), "bf16"), TensorSpec((n, 4096), "bf16")]
         case = Case.of(f"Kernel{row // 50 % 20}", inputs, [TensorSpec((m, n), "bf16")])
         time_us = 4 + m * n / 4e4
-        work = {"flops": 8192 * m * n, "bytes_moved": 8192 * (m + n)}
+        work = {"flops": 8192 * m * n, "bytes_moved": 8192 * (m + n), "device_seconds": 0.05}
         measurements.append(
             Measurement(case, "ok", 0, statistics=Statistics(20, time_us, time_us, spread=0.03), **work)
         )
@@ -53,8 +52,6 @@ def every_row(count: int) -> pa.Table:
 
 def fill(store: Store, rows: pa.Table, nights: int) -> None:
     random = np.random.default_rng(0)
-    directory = store.measurements / str(STACK)
-    directory.mkdir(parents=True)
     for night in range(nights):
         started = datetime.now(timezone.utc) - timedelta(days=nights - night)
         run_id = f"{started:%Y%m%dT%H%M%S}000-{night:06x}"
@@ -67,11 +64,11 @@ def fill(store: Store, rows: pa.Table, nights: int) -> None:
             median_us=own["median_us"].to_numpy() * random.normal(1, 0.02, len(own)),
             status=np.where(failed, "timeout", "ok"),
             reason=np.where(failed, "no result after 60 s", ""),
-        ).cast(ledger.SCHEMA)
+        )
         size = -(-len(own) // PARTS)
         for part in range(PARTS):
-            pq.write_table(own.slice(part * size, size), directory / f"{run_id}.{part:04d}.parquet")
-        manifest = {"kind": "run", "state": "finished", "cluster": "a3", "worker_seconds": 0.05 * len(own)}
+            ledger.append(store, STACK, run_id, own.slice(part * size, size))
+        manifest = {"kind": "run", "state": "finished", "cluster": "a3"}
         RunDirectory(store.runs / run_id).write("manifest", manifest | {"stack": str(STACK)})
         if night >= nights - 2:
             publish(store)

@@ -11,8 +11,9 @@ from typing import Any
 # The ledger's `method` for rows that opledger did not time: those of a profiler capture, and of an adopted database.
 CAPTURED, ADOPTED = "captured", "adopted"
 
-# Environment variables that differ from job to job and do not bear on a time.
-_INCIDENTAL = re.compile(r"VISIBLE|PORT|RANK|LOG|DEBUG|PATH|DIR|HOME")
+# An environment variable with one of these words in its name differs from job to job, and does not bear on a time.
+# Changing the list would give the rows of ledger format 1 other methods.
+_INCIDENTAL = re.compile(r"(^|_)(VISIBLE|PORTS?|IP|ADDR|RANKS?|S?LOGS?|DEBUG|PATH|DIR|HOME)(_|$)")
 
 
 @dataclass(frozen=True)

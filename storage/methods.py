@@ -4,8 +4,8 @@ Times that were taken in different ways, such as with a hot and a cold cache, do
 would interpolate between them. Imported rows have no method of ours, and are always kept.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from opledger.storage.latest import latest, one_for_each_case
 from opledger.storage.store import Store
 
 _FILE_NAME = "methods.yaml"
+# In that file, this stands for whichever method recorded the kernel's newest good time.
+_NEWEST = "newest"
 # The columns that `described` needs.
 DESCRIBED_COLUMNS = ("source", "kernel_type", "method", "cluster", *METHOD_COLUMNS)
 
@@ -46,7 +48,7 @@ def of_one_method(rows: pa.Table, choices: Mapping[str, str], findings: list[Fin
         message = f"{_FILE_NAME} names a method for {kernel}, which has no microbenchmark; check its spelling"
         findings.append(Finding("method", "warning", message, f"{kernel}.csv"))
     for kernel, methods in by_kernel.items():
-        if len(methods) > 1 or choices.get(kernel, methods[0]) != methods[0]:
+        if len(methods) > 1 or choices.get(kernel) not in (None, _NEWEST, *methods):
             own = flags(pc.and_(measured, pc.equal(rows["kernel_type"], kernel)))
             contest = _Contest(kernel, rows.select(["case_id", "method", "sequence", *METHOD_COLUMNS]).filter(own))
             kept[own] = contest.decide(choices.get(kernel), findings)
@@ -89,13 +91,12 @@ class _Contest:
     def __init__(self, kernel: str, rows: pa.Table) -> None:
         self._kernel, self._rows = kernel, rows
         self._entries = list(zip(*(rows[name].to_pylist() for name in ("case_id", "method", "sequence")), strict=True))
-        self._cases: dict[str, set[str]] = defaultdict(set)
-        for case_id, method, _ in self._entries:
-            self._cases[method].add(case_id)
-        # The position of each method's newest row, and of its oldest.
-        self._newest = {method: at for at, (_, method, _) in enumerate(self._entries)}
-        self._oldest = {method: at for at, (_, method, _) in reversed(list(enumerate(self._entries)))}
-        self._format_1 = {case_id for case_id, _, sequence in self._entries if not sequence}
+        # For each method and each of its cases, the position of the newest row.
+        self._cases: dict[str, dict[str, int]] = defaultdict(dict)
+        for position, (case_id, method, _) in enumerate(self._entries):
+            self._cases[method][case_id] = position
+        self._measured_last = Counter({case_id: method for case_id, method, _ in self._entries}.values())
+        self._format_1 = {case_id: method for case_id, method, sequence in self._entries if not sequence}
 
     def decide(self, choice: str | None, findings: list[Finding]) -> list[bool]:
         """Whether each row is kept.
@@ -103,41 +104,52 @@ class _Contest:
         Format 1 let a table mix methods, and upgrading takes no answer away. So unless the user has chosen, a row of
         that format stays until the table's method has measured its case.
         """
+        choice = self._entries[-1][1] if choice == _NEWEST else choice
         if choice is not None and choice not in self._cases:
-            known = ", ".join(sorted(self._cases))
+            known = ", ".join([*sorted(self._cases), _NEWEST])
             findings.append(self._warning(f"{_FILE_NAME} names {choice}, which has no good time; choose from {known}"))
             choice = None
-        chosen = choice or max(self._cases, key=self._claim)
-        staying = set() if choice else self._format_1 - self._cases[chosen]
+        chosen = choice or max(filter(self._is_eligible, self._cases), key=self._claim)
+        staying = set() if choice else self._format_1.keys() - self._cases[chosen]
         kept = [method == chosen or (not sequence and case in staying) for case, method, sequence in self._entries]
-        findings += (self._warning(message) for message in self._losses(chosen, kept, bool(choice)))
+        findings += (self._warning(message) for message in self._losses(chosen, staying, bool(choice)))
         return kept
 
+    def _is_eligible(self, method: str) -> bool:
+        """A method that is new since format 1 must have all of that format's cases, or the table would mix methods."""
+        return method in self._format_1.values() or self._format_1.keys() <= self._cases[method].keys()
+
     def _claim(self, method: str) -> tuple[int, int, int]:
-        """The method with the highest claim is published, so that a small run never displaces a large one.
+        """The method with the highest claim is published.
 
-        Of methods with equally many cases, it is the one that measured all of its own most recently.
+        A case counts once for each method that has it, and once more for the one that measured it last. So a small run
+        displaces nothing, and a run of over two thirds of a table's cases does. Ties go to the method with more cases,
+        and then to the one that measured all of its own most recently.
         """
-        return len(self._cases[method] & self._format_1), len(self._cases[method]), self._oldest[method]
+        cases = self._cases[method]
+        return len(cases) + self._measured_last[method], len(cases), min(cases.values())
 
-    def _losses(self, chosen: str, kept: list[bool], by_user: bool) -> Iterator[str]:
-        """Says what the choice costs. A method that is older, and wholly measured again, costs nothing."""
+    def _losses(self, chosen: str, staying: Set[str], by_user: bool) -> Iterator[str]:
+        """Says what the choice costs. A method whose cases were all measured again by the chosen one costs nothing."""
+        published = self._cases[chosen]
+        newest = max(published.values())
         for name in sorted(self._cases.keys() - {chosen}):
             other = f"{name} ({_method(self._rows, name).contrast(_method(self._rows, chosen))})"
-            mixed = {
-                case for (case, method, _), keep in zip(self._entries, kept, strict=True) if keep and method == name
-            }
+            mixed = {case for case in staying if self._format_1[case] == name}
             if mixed:
                 yield (
                     f"mixes methods, as ledger format 1 allowed: {len(mixed)} of its times are by {other}; "
                     f"measure them again, or write `{self._kernel}: {chosen}` in the stack's {_FILE_NAME} to drop them"
                 )
-            left_out, newer = self._cases[name] - mixed, self._newest[name] > self._newest[chosen]
-            if left_out and (newer or (not by_user and left_out - self._cases[chosen])):
+            left_out = {case: position for case, position in self._cases[name].items() if case not in mixed}
+            newer = {case for case, position in left_out.items() if position > published.get(case, newest)}
+            # A user who chose the method knows that it lacks older cases.
+            lacking = set() if by_user else left_out.keys() - published.keys() - newer
+            counts = [f"{len(cases)} {age}" for age, cases in (("newer", newer), ("older", lacking)) if cases]
+            if counts:
                 yield (
-                    f"is published from {chosen}, and leaves out {len(left_out)} {'newer' if newer else 'older'} "
-                    f"times by {other}; measure all of its cases by one method, or write `{self._kernel}: {name}` "
-                    f"in the stack's {_FILE_NAME}"
+                    f"is published from {chosen}, and leaves out {' and '.join(counts)} times by {other}; measure all "
+                    f"of its cases by one method, or write `{self._kernel}: {name}` in the stack's {_FILE_NAME}"
                 )
 
     def _warning(self, message: str) -> Finding:

@@ -12,6 +12,7 @@ from opledger.core.case import Case
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.measurement import new_run_id
+from opledger.core.method import METHOD_COLUMNS, Method
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import suggest
 from opledger.storage import ledger
@@ -70,7 +71,9 @@ def _held(store: Store, stack: Stack) -> list[Held]:
         for index, key in enumerate(rows.select(HeldRow._fields).to_pylist()):
             if HeldRow(**key) in suspects:
                 history = histories[key["cluster"]].get(key["case_id"])
-                held.append(Held(stack, rows.slice(index, 1), history.published_us if history else None))
+                row = rows.slice(index, 1)
+                alike = history.by(Method.of_row(row.select(METHOD_COLUMNS).to_pylist()[0])) if history else None
+                held.append(Held(stack, row, alike.published_us if alike else None))
     return held
 
 

@@ -29,7 +29,7 @@ from opledger.storage.store import Store
 # The highest noise that a case is ever credited with, as a standard deviation of log time. However erratic a case has
 # been, twice its usual time is then still noticed.
 MOST_NOISE = 0.15
-# How many of a case's newest good rows make up its history, and how many of its newest other rows.
+# How many of a case's newest good rows by one method make up its history, and how many of its newest other rows.
 _WINDOW = 8
 # How many differences between consecutive runs it takes to estimate the usual noise of a stack.
 _STEPS_FOR_A_STACK = 20
@@ -43,12 +43,12 @@ _FOLD_ROWS = 500_000
 _INDEXED_ROWS = 10_000
 
 _COPIED = ("run_id", "case_id", "kernel_type", "cluster", "status", "remark", "median_us", "device_seconds", "sequence")
-_COLUMNS = (*_COPIED, *METHOD_COLUMNS, "source", "accepted_from", "measured_at", "driver", "libraries")
+_COLUMNS = (*_COPIED, "method", *METHOD_COLUMNS, "source", "accepted_from", "measured_at", "driver", "libraries")
 
 
 @dataclass(frozen=True)
 class CaseHistory:
-    """What the recent runs say of a case that has had a good time."""
+    """What the recent runs say of a case that has had a good time, by the method of the newest such time."""
 
     # The newest good time.
     published_us: float
@@ -66,6 +66,12 @@ class CaseHistory:
     device_seconds: float
     method: Method
     software: str
+    # The histories by the other methods that have measured the case.
+    others: tuple["CaseHistory", ...] = ()
+
+    def by(self, method: Method) -> "CaseHistory | None":
+        """The history to compare a time by that method with, if there is one."""
+        return next((each for each in (self, *self.others) if each.method == method), None)
 
 
 class HeldRow(NamedTuple):
@@ -111,10 +117,12 @@ def read_histories(store: Store, stack: Stack, cluster: str = "") -> dict[str, C
     histories: dict[str, CaseHistory] = {}
     kernels: dict[str, str] = {}
     steps: dict[str, list[float]] = defaultdict(list)
-    for case_id, rows in _by_case(_windows(table, ["case_id"])):
-        if any(row.status == "ok" for row in rows):
+    for case_id, rows in _by_case(_windows(table, ["case_id", "method"])):
+        # The newest method comes first.
+        if methods := dict.fromkeys(row.method for row in reversed(rows) if row.status == "ok"):
+            (history, own_steps), *others = (_summary(rows, method) for method in methods)
+            histories[case_id] = replace(history, others=tuple(each for each, _ in others)) if others else history
             kernels[case_id] = rows[0].kernel_type
-            histories[case_id], own_steps = _summary(rows)
             steps[kernels[case_id]] += own_steps
     usual = _usual_noise(steps)
     return {case_id: _with_usual(history, usual[kernels[case_id]]) for case_id, history in histories.items()}
@@ -153,11 +161,11 @@ def _by_case(table: pa.Table) -> Iterator[tuple[str, list[_Row]]]:
     return ((case_id, list(own)) for case_id, own in itertools.groupby(rows, lambda row: row.case_id))
 
 
-def _summary(rows: Sequence[_Row]) -> tuple[CaseHistory, list[float]]:
+def _summary(rows: Sequence[_Row], method: Method) -> tuple[CaseHistory, list[float]]:
     """A case's history, with its own scatter as the noise, and the differences in log time between its runs."""
-    last = next(row for row in reversed(rows) if row.status == "ok")
-    alike = [row for row in rows if row.status in ("ok", "suspect") and row.method == last.method]
+    alike = [row for row in rows if row.status in ("ok", "suspect") and row.method == method]
     good = [row for row in alike if row.status == "ok"]
+    last = good[-1]
     start = max((index for index, row in enumerate(good) if row.begins_level), default=0)
     level = [math.log(row.median_us) for row in good[start:]]
     # One change or suspect time is an event. Several are how this case behaves, and so belong to its noise.
@@ -196,13 +204,14 @@ def _usual_noise(steps: Mapping[str, list[float]]) -> dict[str, float | None]:
 def _with_usual(history: CaseHistory, usual: float | None) -> CaseHistory:
     own = history.noise is not None and (usual is None or history.noise > _CLEARLY_NOISIER * usual)
     noise = history.noise if own else usual
-    return replace(history, noise=noise and min(noise, MOST_NOISE))
+    others = tuple(_with_usual(each, usual) for each in history.others)
+    return replace(history, noise=noise and min(noise, MOST_NOISE), others=others)
 
 
 def _recent(store: Store, stack: Stack) -> pa.Table:
-    """The window of each case on each cluster, through an index that spares reading old parts again."""
+    """The window of each case, cluster and method, through an index that spares reading old parts again."""
     parts = {path.name: path for path in ledger.parts(store, stack)}
-    index, key = store.root / "index" / f"{stack}.history.parquet", ["case_id", "cluster"]
+    index, key = store.root / "index" / f"{stack}.history.parquet", ["case_id", "cluster", "method"]
     cached, covered = read_index(index, parts, _narrowed(ledger.read([], _COLUMNS)))
     tables = [cached]
     for batch in ledger.batches([path for name, path in parts.items() if name not in covered], _COLUMNS):
@@ -220,7 +229,7 @@ def _narrowed(rows: pa.Table) -> pa.Table:
     untried = pc.and_(pc.is_in(rows["status"], pa.array(["deferred", "skipped"])), pc.equal(rows["remark"], ""))
     rows = rows.filter(pc.and_not(pc.equal(rows["source"], "microbench"), untried))
     return with_columns(
-        rows.select([*_COPIED, *METHOD_COLUMNS]),
+        rows.select([*_COPIED, "method", *METHOD_COLUMNS]),
         measured_at_ns=rows["measured_at"].cast(pa.int64()),
         measured_in=pc.if_else(pc.equal(rows["accepted_from"], ""), rows["run_id"], rows["accepted_from"]),
         software=mapped(software_digest, rows["driver"], rows["libraries"]),

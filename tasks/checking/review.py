@@ -64,6 +64,11 @@ class ReviewContext:
     # The `settings` of this run's method.
     environment: str = Method.settings
 
+    def history_for(self, case_id: str, timing: str, cache: str, operator_version: int) -> CaseHistory | None:
+        """The case's history by the method of a time that this run took."""
+        history = self.histories.get(case_id)
+        return history.by(Method(timing, cache, operator_version, self.environment)) if history else None
+
     def place(self, attempt: Attempt) -> Place:
         return tuple(self.ranks[name] for name in attempt.place.split() if name in self.ranks)
 
@@ -105,9 +110,9 @@ class Review:
         self._timed = {case_id: list(self._timed_attempts(planned)) for case_id, planned in self._cases.items()}
         self._scatter = scatter(
             [
-                (timed[0].time_us, context.histories[each])
+                (timed[0].time_us, history)
                 for each, timed in self._timed.items()
-                if timed and each in context.histories
+                if timed and (history := self._history(each, timed[0].attempt))
             ]
         )
         self._evidence = {case_id: self._weigh(case_id) for case_id, timed in self._timed.items() if timed}
@@ -192,14 +197,14 @@ class Review:
             if seen and (not planned.ranks or not place or place in self._groups(planned.ranks)):
                 yield _Timed(place, tuple(map(statistics.median, attempt.rank_samples_us)), attempt, seen)
 
+    def _history(self, case_id: str, attempt: Attempt) -> CaseHistory | None:
+        return self._context.history_for(case_id, attempt.timing, attempt.cache, self._cases[case_id].operator_version)
+
     def _weigh(self, case_id: str) -> CaseTrials:
         """Gathers a case's times, the history that they can be compared with, and the test to compare them by."""
-        timed, history = self._timed[case_id], self._context.histories.get(case_id)
+        timed = self._timed[case_id]
         firmest = min(timed, key=lambda each: each.seen.uncertainty or 0)
-        version = self._cases[case_id].operator_version
-        method = Method(firmest.attempt.timing, firmest.attempt.cache, version, self._context.environment)
-        if history and (method != history.method or not self._context.settings.check):
-            history = None
+        history = self._history(case_id, firmest.attempt) if self._context.settings.check else None
         assumed = _WALL_CLOCK_NOISE if firmest.attempt.timing == "wall_clock" else _DEVICE_NOISE
         noise = history.noise if history and history.noise is not None else max(assumed, (firmest.seen.spread or 0) / 2)
         # How busy a host is differs from run to run, so its history may understate today's noise.
@@ -271,10 +276,13 @@ class Review:
         return culprit, replace(planned, ranks=mixed) if mixed else None
 
 
-def history_finding(measurement: Measurement, history: CaseHistory | None) -> Finding | None:
+def history_finding(measurement: Measurement, context: ReviewContext) -> Finding | None:
     """The finding for a time that was held back, has changed or is a spike, and None for any other."""
     if not (measurement.statistics and (measurement.remark or measurement.status == "suspect")):
         return None
+    history = context.history_for(
+        measurement.case.id, measurement.timing, measurement.cache, measurement.operator_version
+    )
     place, reason, seen_us = str(measurement.case), measurement.reason, measurement.statistics.median_us
     if measurement.status == "suspect":
         kept = "the old value stays published, and " if history else ""

@@ -95,7 +95,7 @@ def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) 
     for contrast, count in contrasts.items():
         message = (
             f"{count} cases have published times by another method than this run's, which has {contrast}; "
-            "each table takes the method that has most of its cases"
+            "a table keeps its method unless this run has most of its cases"
         )
         yield Finding("method", "warning", message, site.target.name)
     for cluster, count in clusters.items():

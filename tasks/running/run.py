@@ -194,9 +194,7 @@ class Run:
     def record(self, measurements: Sequence[Measurement]) -> None:
         """Appends to the ledger. The findings are saved first, so that a write that is cut short loses neither."""
         findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
-        findings += filter(
-            None, (history_finding(each, self.context.histories.get(each.case.id)) for each in measurements)
-        )
+        findings += filter(None, (history_finding(each, self.context) for each in measurements))
         self.directory.add_findings(findings)
         provenance = Provenance(**self.manifest["provenance"])
         rows = ledger.to_table(self.stack, self.id, measurements, provenance, self.manifest["cluster"])

@@ -13,6 +13,9 @@ from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run
 
+# The method of `attempt`, so that its rows and those of `measure` share a table.
+EVENTS = {"timing": "event", "operator_version": 1}
+
 
 def add(tokens):
     return case("Add", f"bf16[{tokens},1024]; bf16[{tokens},1024]")
@@ -20,7 +23,7 @@ def add(tokens):
 
 def measure(store, times, stack=CPU):
     """`times` maps tokens to microseconds."""
-    return record(store, stack, *(timed(add(tokens), time) for tokens, time in times.items()))
+    return record(store, stack, *(timed(add(tokens), time, **EVENTS) for tokens, time in times.items()))
 
 
 def measure_all_reduce(store, stack, microseconds):

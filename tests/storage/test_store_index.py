@@ -1,5 +1,6 @@
 """The index is a cache: whatever happens to a store, reading through it gives what a full scan gives."""
 
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -128,6 +129,10 @@ def test_reading_through_the_index_gives_what_a_full_scan_gives(events):
                 assert answers(scanned) == through_the_index
         assert not (scanned.root / "index").exists()
         assert (indexed.root / "index").exists() or not through_the_index[0]
+        with small_limits():
+            # A new index is built from the parts that may hold a newest row, and from no others.
+            assert answers(scanned) == through_the_index
+        shutil.rmtree(scanned.root / "index", ignore_errors=True)
         with every_part():
             expected = publish(scanned).snapshot
         assert publish(indexed).snapshot == expected

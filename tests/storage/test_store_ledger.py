@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import A3, CPU, clock_at, record, record_in_format_1, timed
-from stored import add, measure
+from stored import EVENTS, add, measure
 
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.errors import InputError
@@ -22,7 +22,7 @@ from opledger.storage.schema import SCHEMA
 
 
 def append(store, run_id, times):
-    measurements = [timed(add(tokens), time) for tokens, time in times.items()]
+    measurements = [timed(add(tokens), time, **EVENTS) for tokens, time in times.items()]
     ledger.append(store, CPU, run_id, ledger.to_table(CPU, run_id, measurements, Provenance()))
 
 
@@ -150,7 +150,7 @@ def test_each_source_has_its_own_latest_value(store):
 @pytest.fixture
 def indexed(store):
     """A ledger that is mostly history, and its index."""
-    night = ledger.to_table(CPU, "old", [timed(add(tokens), 1.0) for tokens in (1, 2, 3)], Provenance())
+    night = ledger.to_table(CPU, "old", [timed(add(tokens), 1.0, **EVENTS) for tokens in (1, 2, 3)], Provenance())
     ledger.append(store, CPU, "old", pa.concat_tables([night] * 3400).combine_chunks())
     append(store, "recent", {2: 2.0})
     latest(store, CPU)

@@ -47,6 +47,7 @@ def test_a_methods_name_is_the_same_in_every_release():
         (COLD | {"operator_version": 2}, {}, "operator_version 2, not 1"),
         (COLD | {"launch": "graph"}, {}, "launch graph, not eager"),
         (COLD | {"implementation": "vllm"}, {}, "implementation vllm, not catalogue"),
+        (COLD, {"NCCL_P2P_DIRECT_DISABLE": "1"}, "another value of NCCL_P2P_DIRECT_DISABLE"),
         (COLD, {"OMP_NUM_THREADS": "4"}, "another value of OMP_NUM_THREADS"),
     ],
 )
@@ -59,9 +60,10 @@ def test_a_small_run_by_another_method_changes_no_answer_and_is_named(store, fir
     assert words in warning and "1 newer" in warning
 
 
-def test_a_variable_that_does_not_bear_on_a_time_makes_no_other_method(store):
-    measure(store, {8: 1.0, 64: 2.0}, environment={"CUDA_VISIBLE_DEVICES": "0"})
-    measure(store, {64: 3.0}, environment={"CUDA_VISIBLE_DEVICES": "1"})
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "HCCL_IF_IP", "HCCL_IF_BASE_PORT", "ASCEND_HOME_PATH"])
+def test_a_variable_that_does_not_bear_on_a_time_makes_no_other_method(store, name):
+    measure(store, {8: 1.0, 64: 2.0}, environment={name: "0"})
+    measure(store, {64: 3.0}, environment={name: "1"})
     assert outcome(store) == ({8: 1.0, 64: 3.0}, [])
 
 
@@ -83,6 +85,55 @@ def test_a_larger_run_takes_the_table_over_and_names_what_is_left_out(store):
     assert times == {8: 3.0, 64: 4.0} and "1 older" in warning
 
 
+def test_a_new_case_by_a_method_that_was_replaced_does_not_bring_it_back(store):
+    measure(store, dict.fromkeys(range(1, 11), 100.0))
+    measure(store, dict.fromkeys(range(1, 11), 50.0), HOT)
+    measure(store, {11: 100.0})
+    times, (warning,) = outcome(store)
+    assert times == dict.fromkeys(range(1, 11), 50.0) and "1 newer" in warning
+
+
+def test_a_newer_time_that_is_left_out_is_named_also_after_later_runs(store):
+    measure(store, {8: 1.0, 16: 2.0, 64: 3.0})
+    measure(store, {64: 9.0}, HOT)
+    measure(store, {8: 4.0})
+    times, (warning,) = outcome(store)
+    assert times == {8: 4.0, 16: 2.0, 64: 3.0} and "1 newer" in warning
+
+
+@pytest.mark.parametrize("first", [record, record_in_format_1])
+def test_a_table_returns_to_a_method_that_measures_it_again(store, first):
+    measure(store, {8: 1.0, 64: 2.0}, recorder=first)
+    measure(store, {8: 3.0, 64: 4.0}, HOT)
+    measure(store, {8: 5.0, 64: 6.0}, cluster="renamed")
+    assert outcome(store) == ({8: 5.0, 64: 6.0}, [])
+
+
+def test_a_case_that_is_no_longer_measured_does_not_hold_the_old_method(store):
+    measure(store, dict.fromkeys(range(1, 5), 1.0))
+    measure(store, dict.fromkeys(range(1, 4), 2.0), environment={"OMP_NUM_THREADS": "4"})
+    times, (warning,) = outcome(store)
+    assert times == dict.fromkeys(range(1, 4), 2.0) and "1 older" in warning
+
+
+def test_a_small_run_does_not_shrink_a_table_that_format_1_mixed(store):
+    measure(store, {1: 1.0, 2: 1.0}, recorder=record_in_format_1)
+    measure(store, {3: 2.0, 4: 2.0, 5: 2.0}, HOT, record_in_format_1)
+    measure(store, dict.fromkeys(range(6, 16), 3.0), HOT)
+    before = outcome(store)[0]
+    measure(store, {3: 9.0, 4: 9.0})
+    assert outcome(store)[0] == before and len(before) == 15
+
+
+def test_a_user_can_have_the_newest_method_published_whatever_its_name(store):
+    measure(store, {8: 1.0, 64: 2.0}, recorder=record_in_format_1)
+    choose(store, "Add: newest")
+    assert outcome(store) == ({8: 1.0, 64: 2.0}, [])
+    for version in (2, 3):
+        measure(store, {64: float(version)}, COLD | {"operator_version": version})
+        assert outcome(store) == ({64: version}, [])
+
+
 def test_each_kernel_has_its_own_method_and_imported_rows_fill_the_gaps(store):
     measure(store, {8: 1.0})
     record(store, CPU, timed(case("Mul", "bf16[8,64]; bf16[8,64]"), 2.0, **HOT))
@@ -95,7 +146,8 @@ def test_each_kernel_has_its_own_method_and_imported_rows_fill_the_gaps(store):
 def test_a_row_is_not_copied_into_a_table_of_another_method(store):
     lowered = timed(case("MatMulV2", "bf16[100,64]; bf16[32,64]"), 1.0, launched_kernels=("MatMulV3",), **HOT)
     record(store, A3, lowered, timed(case("MatMulV3", "bf16[200,64]; bf16[32,64]"), 2.0, **COLD))
-    publish(store)
+    (warning,) = (finding for finding in publish(store).findings if finding.check == "method")
+    assert "MatMulV2 and MatMulV3 answer the same queries" in warning.message
     caches = {
         name: [row["Cache"] for row in rows(store.database / str(A3) / f"MatMul{name}.csv")] for name in ("V2", "V3")
     }

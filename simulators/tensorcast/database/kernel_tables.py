@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opledger.core.finding import Finding
+from opledger.core.method import METHOD_COLUMNS
 from opledger.simulators.tensorcast.database.selection import Selection
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
-from opledger.simulators.tensorcast.matching.keys import asked_spelling, lookup_of
+from opledger.simulators.tensorcast.matching.keys import Lookup, asked_spelling, lookup_of
 from opledger.storage.columns import distinct, mapped, with_columns
 
 AVERAGE, PROFILING_AVERAGE = "Average Duration(us)", "Profiling Average Duration(us)"
@@ -39,11 +40,24 @@ def kernel_tables(
     lookups = {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}
     for lookup in lookups:
         selection = Selection(rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels))), lookup)
-        findings += selection.findings
+        findings += (*selection.findings, *_unlike_alternates(selection.candidates, lookup))
         for kernel in lookup.kernels:
             own = selection.rows.filter(pc.equal(selection.rows["table"], kernel))
             if len(own):
                 yield kernel, _csv_table(own, selection.candidates)
+
+
+def _unlike_alternates(rows: pa.Table, lookup: Lookup) -> Iterator[Finding]:
+    """Warns if kernels that the simulator searches as one, such as the MatMuls, were timed in different ways."""
+    if len(lookup.kernels) == 1:
+        return
+    # Different kernels have versions of their own.
+    parts = [name for name in METHOD_COLUMNS if name != "operator_version"]
+    measured = rows.select(["kernel_type", *parts]).filter(pc.equal(rows["source"], "microbench"))
+    ways = {kernel: tuple(way) for kernel, *way in sorted(distinct(*measured.columns)[0])}
+    if len(set(ways.values())) > 1:
+        message = f"{' and '.join(ways)} answer the same queries, by different methods; measure them by one"
+        yield Finding("method", "warning", message, f"{lookup.kernels[0]}.csv")
 
 
 def _filed(rows: pa.Table, mapping: Mapping[str, Any]) -> pa.Table:

@@ -30,6 +30,15 @@ def test_a_run_by_another_method_says_so_once_and_is_not_compared(cluster):
     assert not cluster.run(lambda *_: 500).findings
 
 
+def test_a_run_by_another_method_does_not_turn_the_history_check_off(cluster, opledger):
+    cluster.configure([sweep(sizes=[2])], cache="cold")
+    cluster.run(lambda *_: 500)
+    cluster.configure([sweep()])
+    [suspect] = found(cluster.run(disagreeing, published=True), "suspect")
+    assert (suspect.expected, suspect.seen, cluster.published()[2]) == ("100 us", "300 us", 100)
+    assert [each["published_us"] for each in held(cluster, opledger)] == [100]
+
+
 def test_another_environment_is_another_method(cluster):
     cluster.environment = {"OMP_NUM_THREADS": "8"}
     summary = cluster.run(lambda *_: 500, incremental=True)
