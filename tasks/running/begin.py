@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from opledger.core.finding import Finding
 from opledger.core.measurement import Provenance
 from opledger.core.method import METHOD_COLUMNS, Method
@@ -81,17 +84,18 @@ def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) 
     stack, planned = site.shape.stack, {each.case.id: each for each in cases if not each.skip}
     selector, rows = _selector(site.target, stack, site.provenance), publishable(store, stack)
     clusters, contrasts = Counter[str](), Counter[str]()
-    for row in rows.select(["case_id", "source", "cluster", *METHOD_COLUMNS]).to_pylist():
-        if row["source"] == "microbench" and row["case_id"] in planned:
-            theirs = Method.of_row(row)
-            # That an edited kernel's times replace the old ones surprises nobody.
-            ours = replace(
-                selector.method_for(planned[row["case_id"]], theirs), operator_version=theirs.operator_version
-            )
-            if ours != theirs:
-                contrasts[ours.contrast(theirs)] += 1
-            if not same_cluster(row["cluster"], site.target.name):
-                clusters[row["cluster"]] += 1
+    wanted = pc.is_in(rows["case_id"], pa.array(list(planned), pa.string()))
+    rows = rows.select(["case_id", "cluster", *METHOD_COLUMNS]).filter(
+        pc.and_(wanted, pc.equal(rows["source"], "microbench"))
+    )
+    for row in rows.to_pylist():
+        theirs = Method.of_row(row)
+        # That an edited kernel's times replace the old ones surprises nobody.
+        ours = replace(selector.method_for(planned[row["case_id"]], theirs), operator_version=theirs.operator_version)
+        if ours != theirs:
+            contrasts[ours.contrast(theirs)] += 1
+        if not same_cluster(row["cluster"], site.target.name):
+            clusters[row["cluster"]] += 1
     for contrast, count in contrasts.items():
         message = (
             f"{count} cases have published times by another method than this run's, which has {contrast}; "
