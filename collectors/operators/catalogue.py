@@ -7,6 +7,7 @@ import runpy
 import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -43,7 +44,8 @@ def load_catalogue(plugins: Sequence[str] = ()) -> Catalogue:
     return catalogue
 
 
-def served_by_built_ins() -> dict[str, str]:
+@cache
+def served_by_built_ins() -> Mapping[str, str]:
     """The kernel type for each simulator operator that a built-in declaration serves. Plugins do not change it."""
     return _served(load_catalogue().values())
 

@@ -83,7 +83,7 @@ def resized(trace: Trace, tokens: int | None, context: int | None, catalogue: Ca
 
 def _servers(catalogue: Catalogue) -> dict[str, Operator]:
     """The declaration for each served operator. Its bare name, such as `tanh`, stands for the other overloads."""
-    served = served_by_built_ins() | served_by_plugins(catalogue)
+    served = {**served_by_built_ins(), **served_by_plugins(catalogue)}
     return {key: catalogue[kernel] for op, kernel in served.items() for key in (op, Call(op).name)}
 
 
@@ -140,11 +140,8 @@ def _with_batch(call: Call, old: _Batch, new: _Batch, caches: set[TensorSpec], s
             Values((new.length,) * new.requests),
         ]
     call = replace(call, args=tuple(args))
-    return (
-        call
-        if new.tokens == old.tokens
-        else _with_tokens(call, old, new, servers.get(call.op) or servers.get(call.name))
-    )
+    operator = servers.get(call.op) or servers.get(call.name)
+    return call if new.tokens == old.tokens else _with_tokens(call, old, new, operator)
 
 
 def _declared_arguments(call: Call, operator: Operator | None) -> list[int]:

@@ -92,7 +92,6 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return under | over | {key: merged(under[key], over[key]) for key in nested}
 
 
-@cache
 def _declared() -> dict[str, str]:
     return {_overload(op): kernel for op, kernel in served_by_built_ins().items()}
 
