@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
 from opledger.core.hardware import grid_of
-from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
@@ -35,16 +34,13 @@ class Priced:
 def priced_calls(tables: Tables, traces: Sequence[Trace]) -> list[Priced]:
     """Prices every distinct call under the database's own mapping, from exact or interpolated rows."""
     mapping, catalogue = tables.mapping, load_catalogue()
-    provenance = mapping.get("provenance")
-    # A database without our provenance comes from msmodeling's tools, which measure on Ascend alone.
-    kind = Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
     grid = grid_of(str(mapping.get("device")), mapping.get("grid_shape"), default=())
     priced = []
     for trace in traces:
         needs: dict[int, list[Case]] = {}
         for position, call in enumerate(trace.calls):
             with suppress(Unanswerable):
-                needs[position] = cases_of(call, mapping, catalogue, kind, grid)
+                needs[position] = cases_of(call, mapping, catalogue, tables.kind, grid)
         matches = find_rows(tables, (case for cases in needs.values() for case in cases), interpolate=True)
         for position, (call, count, share) in enumerate(
             zip(trace.calls, trace.counts, trace.shares(len(traces)), strict=True)

@@ -158,7 +158,6 @@ class TransposeBatchMatMul(MatMulV2):
         x, weight, _ = self.operands(case)
         require(NZ not in (x.format, weight.format), "takes no FRACTAL_NZ input")
         expect(weight, "the weight", (batch, x.shape[2], width))
-        require(x.shape[2] % 128 == width % 128 == 0, "K and N must be multiples of 128")
         return [TensorSpec((rows, batch, width), x.dtype)]
 
     def token_axes(self, case: Case) -> TokenAxes:
@@ -170,6 +169,8 @@ class TransposeBatchMatMul(MatMulV2):
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         x, weight, _ = tensors
+        if any(size % 128 for size in weight.shape[1:]):
+            raise NotImplementedError("on Ascend this kernel takes only a K and an N that are multiples of 128")
         return lambda: torch_npu.npu_transpose_batchmatmul(
             x, weight, perm_x1=[0, 1, 2], perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
         )

@@ -154,6 +154,7 @@ class SoftmaxV2(Operator):
 
 class ArgMaxV2(Operator):
     kernel_type = "ArgMaxV2"
+    serves = ("aten.argmax.default",)
     ascend = Reference("torch.argmax", ("aclnnArgMax",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:

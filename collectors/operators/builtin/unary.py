@@ -98,6 +98,34 @@ class Tanh(Unary):
         return x.sinh() / x.cosh()
 
 
+class Cos(Unary):
+    """With Sin, it makes the RoPE tables of a multi-token prediction layer."""
+
+    kernel_type = "Cos"
+    serves = ("aten.cos.default",)
+    ascend = Reference("torch.cos", ("aclnnCos",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.cos
+
+    def formula(self, x: Tensor) -> Tensor:
+        return (x * 1j).exp().real
+
+
+class Sin(Unary):
+    """The other half of those tables."""
+
+    kernel_type = "Sin"
+    serves = ("aten.sin.default",)
+    ascend = Reference("torch.sin", ("aclnnSin",))
+
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return torch.sin
+
+    def formula(self, x: Tensor) -> Tensor:
+        return (x * 1j).exp().imag
+
+
 class Gelu(Unary):
     """The tanh approximation, which Gemma uses. The simulator asks for the exact function with the same query."""
 

@@ -11,6 +11,7 @@ from opledger.core.finding import Finding
 from opledger.core.method import METHOD_COLUMNS
 from opledger.simulators.tensorcast.database.selection import Selection
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.matching.keys import Lookup, asked_spelling, lookup_of
 from opledger.storage.columns import distinct, mapped, with_columns
 
@@ -34,9 +35,9 @@ def ran_as(kernel_type: str, launched_kernels: str) -> str:
 
 def kernel_tables(
     rows: pa.Table, mapping: Mapping[str, Any], findings: list[Finding]
-) -> Iterator[tuple[str, pa.Table]]:
-    """Each kernel's table, from the latest measurements of a stack's operators."""
-    rows = _filed(rows, mapping)
+) -> Iterator[tuple[str, pa.Table, pa.Table]]:
+    """Each kernel's name, selected rows and table, from the latest measurements of a stack's operators."""
+    rows = _filed(rows, as_measured(mapping))
     lookups = {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}
     for lookup in lookups:
         selection = Selection(rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels))), lookup)
@@ -44,7 +45,7 @@ def kernel_tables(
         for kernel in lookup.kernels:
             own = selection.rows.filter(pc.equal(selection.rows["table"], kernel))
             if len(own):
-                yield kernel, _csv_table(own, selection.candidates)
+                yield kernel, own, _csv_table(own, selection.candidates)
 
 
 def _unlike_alternates(rows: pa.Table, lookup: Lookup) -> Iterator[Finding]:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pydantic import ConfigDict, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import Document, Schema
 from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_COLUMNS, PROFILING_AVERAGE
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, copy_tables
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
 from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
 
@@ -36,6 +37,12 @@ class NotFetched(InputError):
     """A table is a Git LFS pointer."""
 
 
+class _Respelled(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    sources: list[str] = Field(alias="from")
+
+
 class _MappingFile(Schema):
     model_config = ConfigDict(extra="allow")
 
@@ -47,6 +54,7 @@ class _MappingFile(Schema):
     query_selection_policy: Policy | None = None
     interpolation_policy: Policy | None = None
     dispatch_overhead_us: Overheads | None = None
+    respelled: dict[str, _Respelled] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,9 @@ class DatabaseDirectory:
         return self.directory / (self.mapping.get("communication_data_ref") or ".")
 
     def tables(self) -> dict[str, Path]:
-        """The file that the simulator opens for each kernel."""
-        beside = {path.stem: path for path in sorted(self.directory.glob("*.csv"))}
+        """The file of each kernel's measurements. Tables that hold only re-spelled copies are left out."""
+        copies = copy_tables(self.mapping)
+        beside = {path.stem: path for path in sorted(self.directory.glob("*.csv")) if path.stem not in copies}
         shared = sorted(self.communication_directory.glob("hcom_*.csv"))
         return beside | {path.stem: path.resolve() for path in shared}
 
@@ -79,12 +88,14 @@ class Sheet:
 
     `latency` is the time in microseconds that the simulator takes from each row, or NaN if the row has none.
     `preference` is the index in DURATIONS of the column that it comes from. Among equal rows, the lowest wins.
+    `respelled` marks the rows that answer only through copies. The copies themselves are left out of the sheet.
     """
 
     path: Path
     cells: pd.DataFrame
     latency: np.ndarray
     preference: np.ndarray
+    respelled: np.ndarray
 
     @classmethod
     def read(cls, path: Path) -> "Sheet":
@@ -106,11 +117,15 @@ class Sheet:
                 f"{path} has no column {absent[0]!r}: the simulator needs the exact names, separated by commas, "
                 f"on the first line, which here starts with {cells.columns[0][:60]!r}"
             )
+        if COPY in cells:
+            cells = cells[cells[COPY] == ""].reset_index(drop=True)
         times = np.column_stack([numbers(cells, name) for name in DURATIONS])
+        respelled = (numbers(cells, MEASURED) > 0) & ~(times > 0).any(axis=1)
+        times[respelled, 0] = numbers(cells, MEASURED)[respelled]
         usable = np.isfinite(times) & (times > 0)
         preference = usable.argmax(axis=1)
         latency = np.where(usable.any(axis=1), times[np.arange(len(cells)), preference], np.nan)
-        return cls(path, cells, latency, preference)
+        return cls(path, cells, latency, preference, respelled)
 
     def place(self, row: int) -> str:
         """The file and line of a row. Rows count from 0, and line 1 is the header."""

@@ -13,6 +13,7 @@ from opledger.core.stack import is_safe_name
 from opledger.core.tensors import TensorSpec, dtype_name, from_cells
 from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, DatabaseDirectory, NotFetched, Sheet, numbers
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def read_sheets(database: DatabaseDirectory, findings: list[Finding]) -> dict[st
     Raises InputError for a Git LFS pointer, and for an unreadable table that the mapping names and that may hold
     answers. Any other unreadable file is skipped, with a warning in `findings`.
     """
-    named = {kernel for entry in queried_entries(database.mapping).values() for kernel in kernels_of(entry)}
+    entries = queried_entries(as_measured(database.mapping))
+    named = {kernel for entry in entries.values() for kernel in kernels_of(entry)}
     sheets = {}
     for kernel, path in database.tables().items():
         try:

@@ -1,13 +1,14 @@
 """Choosing and ordering a kernel's rows so that the simulator gets each row's own number back."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opledger.core.case import Case
+from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.finding import Finding, Severity
 from opledger.core.measurement import SOURCES
 from opledger.simulators.tensorcast.matching.keys import (
@@ -22,6 +23,7 @@ from opledger.simulators.tensorcast.matching.keys import (
     shadowed,
     transposed_first,
 )
+from opledger.simulators.tensorcast.respelling import attention
 from opledger.storage.columns import Flags, Integers, codes, flags, mapped, run_starts, with_columns
 
 # Of rows that differ only in a dtype that the simulator ignores, the lowest here is published.
@@ -55,7 +57,7 @@ class Selection:
 
     def _select(self) -> None:
         rows, lookup = self.candidates, self._lookup
-        keys = keys_of(rows, lookup)
+        keys = keys_of(rows, replace(lookup, by_batch=True))
         source = codes(SOURCES.index, rows["source"])
         dtype = codes(lambda cell: _DTYPE_ORDER.get(cell.split(";")[0], 3), rows[f"{lookup.side}_dtypes"])
         # Of cases that the simulator cannot tell apart, the largest wins before the newest, so that the choice holds
@@ -77,7 +79,7 @@ class Selection:
         timings = order[(same_call & profiled)[order]][::-1]
         profile[winner[timings]] = timings
         self._report(rows, ~(copy | same_call), "same-key", "info", "are not told apart from a published row")
-        kept = copy & ~self._attention_losers(keys, own)[winner]
+        kept = copy & ~self._attention_losers(own)[winner]
 
         chosen = order[kept[order]]
         average = np.where(profiled, np.nan, rows["median_us"].to_numpy())
@@ -98,20 +100,23 @@ class Selection:
         message = "were measured in float16 and are published as DT_BF16, the simulator's name for both"
         self._report(self.rows, respelled, "dtype-spelling", "warning", message)
 
-    def _attention_losers(self, keys: Keys, own: Flags) -> Flags:
+    def _attention_losers(self, own: Flags) -> Flags:
         """Marks the attention rows to withhold.
 
-        Two rows are rivals if the simulator takes each for the other's query, and then no order serves both. The
-        newer run's row stays, and within one run that of the smaller batch.
+        Two rows are rivals if the simulator takes each for the other's query, and then no order serves both. Rivals
+        that can be re-spelled both stay. Otherwise the newer run's row does, and within one run the smaller batch.
         """
         losers = np.zeros(len(own), bool)
         if self._lookup.mode != "attention":
             return losers
-        winners = np.flatnonzero(own)
+        winners, keys = np.flatnonzero(own), keys_of(self.candidates, self._lookup)
+        cases = map(Case.from_json, self.candidates.select(list(CASE_COLUMNS)).take(winners).to_pylist())
+        copyable = [self._lookup.kernels == (attention.KERNEL,) and bool(attention.point_of(case)) for case in cases]
         rivals: dict[int, list[int]] = defaultdict(list)
         for first, second in attention_rivals(keys.take(winners)):
-            rivals[winners[first]].append(winners[second])
-            rivals[winners[second]].append(winners[first])
+            if not (copyable[first] and copyable[second]):
+                rivals[winners[first]].append(winners[second])
+                rivals[winners[second]].append(winners[first])
         measured = flags(pc.equal(self.candidates["source"], "microbench"))
         # Runs are ordered by the sequence of their newest row, since a run's id only says what the clock said.
         recorded = dict(zip(*(self.candidates[name].to_pylist() for name in ("run_id", "sequence")), strict=True))

@@ -19,7 +19,8 @@ from opledger.core.finding import Finding, passed
 from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack, is_safe_name
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
-from opledger.simulators.tensorcast.database.kernel_tables import kernel_tables, ran_as
+from opledger.simulators.tensorcast.database.copy_tables import published_tables, respelling_for
+from opledger.simulators.tensorcast.database.kernel_tables import ran_as
 from opledger.simulators.tensorcast.database.origins import origins_set_aside
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import (
@@ -30,6 +31,7 @@ from opledger.simulators.tensorcast.mapping.generate import (
     reference,
     render,
 )
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.storage import ledger, methods, snapshots
 from opledger.storage.latest import latest, newest
 from opledger.storage.store import Store, WriteConflict
@@ -57,7 +59,14 @@ def references() -> References:
 
 def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
     """The mapping that publishing now would write."""
-    return mapping_for(stack, store.rules(stack), references(), evidence_of(stack, methods.publishable(store, stack)))
+    rows = methods.publishable(store, stack)
+    return respelling_for(mapping_for(stack, store.rules(stack), references(), evidence_of(stack, rows)), rows).mapping
+
+
+def measuring_mapping(store: Store, stack: Stack, ranges: bool = False) -> dict[str, Any]:
+    """The current mapping before re-spelling, to plan from. With `ranges`, as it will be once a model is measured."""
+    evidence = evidence_of(stack, methods.publishable(store, stack))
+    return mapping_for(stack, store.rules(stack), references(), evidence, ranges)
 
 
 def publish(store: Store, references: References) -> Publication:
@@ -99,10 +108,12 @@ def _attempt(store: Store, references: References) -> Publication:
             # The method of a collective is chosen again, for the whole pool.
             own = [finding for finding in own if not is_collective(finding.place)]
             evidence = evidence_of(stack, rows)
-            mapping = mapping_for(stack, store.rules(stack), references, evidence)
             rows = rows.filter(pc.invert(_are_collectives(rows)))
-            tables = kernel_tables(rows, mapping, own)
-            counts[stack] = sum(_write(draft / str(stack), kernel, table) for kernel, table in tables)
+            respelling = respelling_for(mapping_for(stack, store.rules(stack), references, evidence), rows)
+            mapping, counts[stack] = respelling.mapping, 0
+            for name, table, measured in published_tables(rows, respelling, own):
+                _write(draft / str(stack), name, table)
+                counts[stack] += measured
             findings += _placed(own, stack)
             collectives = candidates.filter(_are_collectives(candidates))
             member = _Member(stack, mapping, rows.select(methods.DESCRIBED_COLUMNS), collectives, choices)
@@ -181,7 +192,7 @@ def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, fin
     (directory / FILE_NAME).write_text(render(mapping), encoding="utf-8")
     findings += contract_findings(mapping, FILE_NAME)
     with_data = {path.stem for folder in (directory, shared) for path in folder.glob("*.csv")}
-    findings += coverage_findings(mapping, with_data, FILE_NAME)
+    findings += coverage_findings(as_measured(mapping), with_data, FILE_NAME)
     return rows
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -43,6 +43,10 @@ def find_rows(tables: Tables, cases: Iterable[Case], *, interpolate: bool = Fals
         lookup = lookup_of(kernel, tables.mapping)
         searched = [tables[name] for name in lookup.kernels if name in tables.paths]
         found.update(_own_rows(searched, own, lookup))
+        # Rows that share the simulator's key were told apart by re-spelling, so each answers its own case.
+        finer = replace(tables.lookup_of(kernel), by_batch=lookup.mode == "attention")
+        if finer != lookup:
+            found.update(_own_rows(searched, own, finer))
         if interpolate:
             # Neighbours in the case's own table are closer to it than those of an alternate kernel.
             searched.sort(key=lambda table: table.kernel != kernel)

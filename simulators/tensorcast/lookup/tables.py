@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.core.stack import DeviceKind, Stack
 from opledger.documents.strict_yaml import suggest
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
 from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
-from opledger.simulators.tensorcast.matching.keys import lookup_of
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
+from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
 
 
 def stack_directories(path: Path) -> dict[str, Path]:
@@ -22,11 +24,12 @@ def stack_directories(path: Path) -> dict[str, Path]:
 
 
 class Tables:
-    """One stack's mapping, and its tables by kernel name. Each table is read when it is first asked for."""
+    """One stack's mapping before re-spelling, and its tables by kernel name. Each is read when first asked for."""
 
     def __init__(self, directory: Path) -> None:
         database = DatabaseDirectory.open(directory)
-        self.directory, self.mapping, self.paths = directory, database.mapping, database.tables()
+        self.directory, self.mapping, self.paths = directory, as_measured(database.mapping), database.tables()
+        self._published = database.mapping
         self._read: dict[str, Table] = {}
 
     @classmethod
@@ -35,6 +38,18 @@ class Tables:
         if len(stacks) > 1:
             raise InputError(f"{path} holds {len(stacks)} stacks; name one of {', '.join(stacks)}")
         return cls(*stacks.values())
+
+    @property
+    def kind(self) -> DeviceKind:
+        """A database without our provenance comes from msmodeling's tools, which measure on Ascend alone."""
+        provenance = self.mapping.get("provenance")
+        return (
+            Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
+        )
+
+    def lookup_of(self, kernel: str) -> Lookup:
+        """How the kernel's rows are told apart, which re-spelling makes finer than `mapping` says."""
+        return lookup_of(kernel, self._published)
 
     def __getitem__(self, kernel: str) -> Table:
         if kernel not in self._read:

@@ -6,12 +6,7 @@ from typing import Any
 from opledger.core.finding import Finding
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 from opledger.simulators.tensorcast.mapping.rules.builtin import common_ops, views
-from opledger.simulators.tensorcast.mapping.rules.contract import CACHE_KERNEL, CONTRACT_OPS, entry_faults
-
-
-def is_generated(mapping: Mapping[str, Any]) -> bool:
-    provenance = mapping.get("provenance")
-    return isinstance(provenance, dict) and provenance.get("generator") == "opledger"
+from opledger.simulators.tensorcast.mapping.rules.contract import CACHE_KERNEL, CONTRACT_OPS, entry_faults, is_generated
 
 
 def contract_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:

@@ -42,12 +42,14 @@ def mapping_for(
     user_rules: Path | None = None,
     references: References | None = None,
     evidence: ObservedKernels | None = None,
+    ranges: bool = False,
 ) -> dict[str, Any]:
+    """With `ranges`, the stack's rules count as those of one that answers ranges, whatever its files say."""
     evidence = evidence or ObservedKernels()
     rules = builtin_rules(stack)
     _follow_evidence(rules, evidence.launched)
     if user_rules:
-        apply_user_rules(rules, user_rules, evidence.kernels)
+        apply_user_rules(rules, user_rules, evidence.kernels, ranges)
     library = evidence.communication_library or stack.communication_library
     if rules.dispatch_overhead_us:
         # Stacks with one communication library share its tables, so calibrated ones need a directory of their own.

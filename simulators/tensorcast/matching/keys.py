@@ -1,5 +1,6 @@
 """A model of how TensorCast tells rows apart. The writer avoids, and `verify` reports, rows that it cannot."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -44,12 +45,14 @@ class Lookup:
     """How some tables are searched. `kernels` are searched as one, in order, and `count` inputs are compared.
 
     The simulator never opens an `unmapped` table, so there every attribute may tell rows apart.
+    `by_batch` also tells attention rows apart by what only their re-spelled copies show to the simulator.
     """
 
     kernels: tuple[str, ...]
     mode: Literal["inputs", "elementwise", "attention", "moe_fused"]
     count: int | None
     unmapped: bool = False
+    by_batch: bool = False
 
     @property
     def side(self) -> str:
@@ -63,7 +66,9 @@ class Lookup:
     def attributes(self) -> tuple[str, ...]:
         if self.mode != "attention":
             return ("ep_size", "cache_mode", "quant_mode") if self.kernels[0].startswith("mla_") else ("ep_size",)
-        return _ATTENTION_KEYS + (_SPARSE_KEYS if self.kernels[0] in _SPARSE_ATTENTION else ())
+        if self.kernels[0] in _SPARSE_ATTENTION:
+            return _ATTENTION_KEYS + _SPARSE_KEYS
+        return _ATTENTION_KEYS + (("batch_size", "kv_cache_mode") if self.by_batch else ())
 
 
 def lookup_of(kernel: str, mapping: Mapping[str, Any]) -> Lookup:
@@ -218,6 +223,9 @@ def shadowed(keys: Keys, precedence: Integers) -> Iterator[tuple[int, int]]:
 
 
 def attention_rivals(keys: Keys) -> Iterator[tuple[int, int]]:
-    """Pairs that differ in token count alone, one padding to the other. Each matches the other's query equally well."""
+    """Pairs with equal keys, or with token counts of which one pads to the other. Each matches the other's query."""
+    order = np.lexsort(keys.whole.T)
+    for equal in np.split(order, np.flatnonzero(run_starts(keys.whole[order]))[1:]):
+        yield from itertools.combinations(equal.tolist(), 2)
     for row, smaller in padded_pairs(keys):
         yield from ((row, int(other)) for other in smaller if (keys.dims[other, 1:] == keys.dims[row, 1:]).all())

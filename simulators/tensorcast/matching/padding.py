@@ -10,6 +10,7 @@ from opledger.storage.columns import Flags, Integers, run_starts
 
 # Each block that a size is rounded up to a multiple of, with the least size to which it applies.
 _BLOCKS = {8: 64, 16: 0, 32: 0, 64: 0}
+LARGEST_BLOCK = max(_BLOCKS)
 
 
 def _rounded_up(size: Any, block: int) -> Any:
@@ -19,6 +20,11 @@ def _rounded_up(size: Any, block: int) -> Any:
 def padded_sizes(size: int) -> list[int]:
     """The larger sizes that a row of `size` answers. Padding any of them again gives no new size."""
     return sorted({_rounded_up(size, block) for block, least in _BLOCKS.items() if size >= least} - {size})
+
+
+def block_of(size: int) -> int:
+    """The largest block by which smaller sizes pad to `size`, or 0 if none pads to it."""
+    return max((block for block, least in _BLOCKS.items() if size % block == 0 and size > least), default=0)
 
 
 def pads_to(small: Any, large: Any) -> Any:
@@ -37,7 +43,7 @@ def is_padded_size(sizes: Integers) -> Flags:
 
 def buckets_of(keys: Keys) -> Integers:
     """A label for each row. Padding never crosses a multiple of the largest block, so only equal labels can meet."""
-    return np.column_stack([keys.kind, _rounded_up(np.maximum(keys.dims, 1), max(_BLOCKS))])
+    return np.column_stack([keys.kind, _rounded_up(np.maximum(keys.dims, 1), LARGEST_BLOCK)])
 
 
 def passed_over(keys: Keys, level: Integers, position: Integers) -> Iterator[tuple[int, int]]:

@@ -168,7 +168,7 @@ INVALID = [
     (case(FIA, "bf16[4,4,64]; bf16[13,16,128]; bf16[13,16,128]"), "avg_seq_len"),
     (case("MatMulV2", "bf16[4,64]; bf16[48,64]", "bf16[4,50]"), "gives bf16[4,48], not bf16[4,50]"),
     (case("MatMulV2", "bf16[4,64]; bf16[48,64]; bf16[64]"), "the bias must have shape [48]"),
-    (case("TransposeBatchMatMul", "bf16[3,5,100]; bf16[3,100,128]"), "multiples of 128"),
+    (case("TransposeBatchMatMul", "bf16[3,5,128]; bf16[3,128,128]:nz"), "no FRACTAL_NZ"),
     (case("LayerNormV3", "fp32[5,128]; fp32[128]; fp32[64]"), "beta"),
     (case("MatMulV3", "bf16[4,64]; bf16[48,32]"), "no axis of 64"),
     (case("MatMulCommon", "bf16[2,4,64]; bf16[48,64]"), "x must have 2 axes"),

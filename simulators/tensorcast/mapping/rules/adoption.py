@@ -7,14 +7,16 @@ from typing import Any
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.mapping.rules.builtin import builtin_rules
-from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
-from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, POLICIES, save_rules
+from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults, is_generated
+from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, POLICIES, save_answers_ranges, save_rules
 
 
 def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:
     """An entry that agrees with ours is not frozen: it keeps its notes, and goes on following the evidence."""
     earlier = Document.read(directory / ADOPTED).data if (directory / ADOPTED).exists() else {}
+    mapping = as_measured(mapping)
     ours, theirs = builtin_rules(stack).entries, mapping["operator_mappings"]
     entries, notes, references = (
         {name: value for name, value in earlier.get(section, {}).items() if name not in theirs}
@@ -38,5 +40,9 @@ def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place
         "torch_npu_reference": references | (mapping.get("torch_npu_reference") or {}),
         **{policy: mapping.get(policy) or {} for policy in POLICIES},
         **{key: mapping[key] for key in ["dispatch_overhead_us"] if mapping.get(key)},
+        # Rows that opledger measured can be re-spelled again. Another writer's are published as they came.
+        **({"adopted_from": "opledger"} if is_generated(mapping) else {}),
     }
+    if mapping.get("answers_ranges"):
+        save_answers_ranges(directory)
     save_rules(directory / ADOPTED, content)

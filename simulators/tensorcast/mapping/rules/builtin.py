@@ -34,6 +34,7 @@ class _RuleFile(Schema):
     unmapped: list[str] = []
     rules: list[_Rule] = []
     profiled: list[OneOrMore[str]] = []
+    amended: dict[str, Entry] = {}
 
 
 @dataclass
@@ -51,23 +52,34 @@ def builtin_rules(stack: Stack) -> Rules:
     names = [_nearest(stack)] if stack.kind == "npu" else ["base"]
     while names[0] != "base":
         names.insert(0, _files()[names[0]].extends)
-    rules = Rules(sources=names, entries={op: kernel_keys([kernel]) for op, kernel in _declared().items()})
+    rules = Rules(entries={op: kernel_keys([kernel]) for op, kernel in _declared().items()})
     for name in names:
-        file = copy.deepcopy(_files()[name])
-        rules.settings = merged(rules.settings, file.settings)
-        rules.entries |= {_overload(op): {"zero_cost": True} for op in file.views}
-        rules.entries |= {f"profiling.{kernels[0]}": kernel_keys(kernels) for kernels in file.profiled}
-        for rule in file.rules:
-            composite = {"composite": True, "sub_kernels": rule.parts} if rule.parts else {}
-            entry = kernel_keys(rule.kernels) | composite | (rule.model_extra or {})
-            rules.entries |= {_overload(op): copy.deepcopy(entry) for op in rule.ops}
-        for op in file.unmapped:
-            del rules.entries[_overload(op)]
-        if file.written_for == str(stack):
-            rules.dispatch_overhead_us = file.dispatch_overhead_us
+        apply_builtin(rules, name)
+        if _files()[name].written_for == str(stack):
+            rules.dispatch_overhead_us = copy.deepcopy(_files()[name].dispatch_overhead_us)
     if stack.kind == "npu" and _files()[names[-1]].written_for != str(stack):
         del rules.settings["op_plugin_version"]
     return rules
+
+
+def apply_builtin(rules: Rules, name: str) -> None:
+    """Lays one of the built-in rule files over `rules`."""
+    file = copy.deepcopy(_files()[name])
+    rules.sources.append(name)
+    rules.settings = merged(rules.settings, file.settings)
+    rules.entries |= {_overload(op): {"zero_cost": True} for op in file.views}
+    rules.entries |= {f"profiling.{kernels[0]}": kernel_keys(kernels) for kernels in file.profiled}
+    for rule in file.rules:
+        composite = {"composite": True, "sub_kernels": rule.parts} if rule.parts else {}
+        entry = kernel_keys(rule.kernels) | composite | (rule.model_extra or {})
+        rules.entries |= {_overload(op): copy.deepcopy(entry) for op in rule.ops}
+    for op, changes in ((_overload(op), changes) for op, changes in file.amended.items()):
+        if op in rules.entries:
+            rules.entries[op] = {
+                key: value for key, value in (rules.entries[op] | changes).items() if value is not None
+            }
+    for op in file.unmapped:
+        del rules.entries[_overload(op)]
 
 
 def views() -> set[str]:

@@ -1,5 +1,8 @@
 """The entries that the simulator's compile passes rely on."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from opledger.simulators.tensorcast.mapping.rules.builtin import Entry
 
 _FUSED = "tensor_cast.matmul_all_reduce.default"
@@ -10,6 +13,12 @@ _FUSED_QUANTISED = tuple(
 _CACHE_WRITE, _MLAPO = "tensor_cast.kv_rmsnorm_rope_cache.default", "tensor_cast.mlapo.default"
 CACHE_KERNEL = "KvRmsNormRopeCache"
 CONTRACT_OPS = (_FUSED, *_FUSED_QUANTISED, _CACHE_WRITE, _MLAPO)
+
+
+def is_generated(mapping: Mapping[str, Any]) -> bool:
+    """Whether opledger wrote the mapping, which must then hold the whole contract."""
+    provenance = mapping.get("provenance")
+    return isinstance(provenance, dict) and provenance.get("generator") == "opledger"
 
 
 def entry_faults(op: str, entry: Entry) -> list[str]:

@@ -11,10 +11,12 @@ from pydantic import AfterValidator, ConfigDict, PositiveInt, model_validator
 
 from opledger.core.stack import is_safe_name
 from opledger.documents.strict_yaml import Document, Schema, suggest
-from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads, Rules, merged
+from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads, Rules, apply_builtin, merged
 from opledger.storage.files import replacing
 
 ADOPTED, OVERRIDES, PLUGINS = "adopted.yaml", "overrides.yaml", "plugins.yaml"
+# This file's presence says that the stack answers ranges, so that the built-in rules of that name apply.
+RANGES = "ranges.yaml"
 POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
 
 
@@ -56,6 +58,7 @@ class MappingEntry(_Open):
     zero_cost: bool = False
     accepted_miss: str | bool = False
     category: str | None = None
+    measured_as: "MappingEntry | None" = None
 
 
 class _UserRules(Schema):
@@ -66,14 +69,18 @@ class _UserRules(Schema):
     query_selection_policy: Policy = Policy()
     interpolation_policy: Policy = Policy()
     dispatch_overhead_us: Overheads | None = None
+    adopted_from: str | None = None
 
 
-def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str]) -> None:
+def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str], ranges: bool = False) -> None:
     """An entry replaces the whole entry beneath it, and `null` removes one.
 
     A plugin's entry replaces one only once its kernel is among the `measured`: a failure must not cost a good answer.
     """
     for name, origin in ((ADOPTED, "adopted"), (PLUGINS, "plugin"), (OVERRIDES, "override")):
+        # The rules for ranges amend an adopted database's entries too, and yield to plugins and to the user.
+        if name == PLUGINS and (ranges or (directory / RANGES).exists()):
+            apply_builtin(rules, "ranges")
         if not (directory / name).exists():
             continue
         document = Document.read(directory / name)
@@ -88,7 +95,7 @@ def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str]) -
                 rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
         for op in file.notes.keys() & rules.entries.keys():
             rules.entries[op]["notes"] = file.notes[op]
-        settings = file.model_dump(include={*POLICIES, "torch_npu_reference"}, exclude_unset=True)
+        settings = file.model_dump(include={*POLICIES, "torch_npu_reference", "adopted_from"}, exclude_unset=True)
         # An adopted database keeps its own policies whole: mixing in ours could change its answers.
         rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
         if file.dispatch_overhead_us is not None:
@@ -126,6 +133,12 @@ def save_served(directory: Path, served: Mapping[str, str]) -> None:
         save_rules(
             directory / PLUGINS, {"operator_mappings": entries | {op: {"kernel_type": k} for op, k in served.items()}}
         )
+
+
+def save_answers_ranges(directory: Path) -> None:
+    """Remembers that the stack's database must answer every size within the ranges that were measured."""
+    if not (directory / RANGES).exists():
+        save_rules(directory / RANGES, {"answers_ranges": True})
 
 
 def save_rules(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,0 +1,87 @@
+"""Deciding what a stack's database re-spells, and declaring it in the mapping."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opledger.core.case import Case
+from opledger.simulators.tensorcast.mapping.generate import kernels_of
+from opledger.simulators.tensorcast.mapping.respelled import DECLARATION, MEASURED_AS
+from opledger.simulators.tensorcast.mapping.rules.builtin import merged
+from opledger.simulators.tensorcast.respelling import attention
+from opledger.simulators.tensorcast.respelling.operators import SPELLINGS, Spelling, confused
+
+# The kernels whose rows may be re-spelled.
+KERNELS = frozenset({attention.KERNEL, *(kernel for spelling in SPELLINGS for kernel in spelling.sources)})
+
+_ATTENTION_HOW = (
+    "a row with `Measured Duration(us)` answers only through the rows marked `Respelled`, "
+    "which interpolate between measured rows for each batch and each band of prompts"
+)
+
+
+@dataclass(frozen=True)
+class Respelling:
+    """What to re-spell. `mapping` is the one to publish, and `families` are those of attention that get copies."""
+
+    mapping: dict[str, Any]
+    spellings: list[Spelling]
+    families: set[attention.Family]
+
+    @property
+    def answers_ranges(self) -> bool:
+        return bool(self.mapping.get("answers_ranges"))
+
+
+def respelling_of(
+    mapping: Mapping[str, Any], cases: Mapping[str, Sequence[Case]], foreign: Collection[str] = ()
+) -> Respelling:
+    """Decides from each kernel's cases. The `foreign` kernels have rows that opledger did not measure.
+
+    A stack that does not answer ranges changes as little as it can: every row that answered the exact look-up still
+    does, unless it has a rival, and another writer's tables are left alone.
+    """
+    ranges = bool(mapping.get("answers_ranges"))
+    entries, spellings = dict(mapping["operator_mappings"]), []
+    declared: dict[str, Any] = {}
+    policies: dict[str, Any] = {}
+    for _, choices in itertools.groupby(SPELLINGS, lambda spelling: spelling.name):
+        tried = ((each, each.spelled(cases)) for each in choices)
+        spelling, spelled = min(tried, key=lambda pair: len({each.case for each in confused(pair[1])}))
+        ops = [op for op in spelling.ops if _may_change(entries.get(op, {}), spelling, ranges)]
+        harmless = not (spelling.for_ranges or confused(spelled) or set(spelling.sources) & set(foreign))
+        if not ops or not (spelled if ranges else len(spelled) > 1 and harmless):
+            continue
+        spellings.append(spelling)
+        entries |= {op: _redirected(entries[op], spelling) for op in ops}
+        declared[spelling.table] = {"from": sorted({each.case.kernel_type for each in spelled}), "how": spelling.how}
+        if spelling.by_output:
+            policies[spelling.table] = {"generic_compute": {"axis": "output_numel"}}
+        if spelling.in_place:
+            policies[spelling.table] = {"max_interpolation_dim": 2}
+    points = list(filter(None, map(attention.point_of, cases.get(attention.KERNEL, ()))))
+    families = {point.family for point in points} if ranges else attention.rival_families(points)
+    if families:
+        declared[attention.KERNEL] = {"from": [attention.KERNEL], "how": _ATTENTION_HOW}
+        policies[attention.KERNEL] = {"axis_transform": "linear"}
+    published = dict(mapping) | {"operator_mappings": entries} | ({DECLARATION: declared} if declared else {})
+    if policies:
+        policy = mapping.get("interpolation_policy") or {}
+        published["interpolation_policy"] = merged(policy, {"kernel_overrides": policies})
+    return Respelling(published, spellings, families)
+
+
+def _may_change(entry: Mapping[str, Any], spelling: Spelling, ranges: bool) -> bool:
+    """Whether an entry is ours to change, and asks the kernels that the spelling copies."""
+    theirs = ("override", "plugin") if ranges else ("override", "plugin", "adopted")
+    asks = not set(kernels_of(dict(entry))).isdisjoint(spelling.sources) and not entry.get("zero_cost")
+    return asks and entry.get("origin") not in theirs
+
+
+def _redirected(entry: dict[str, Any], spelling: Spelling) -> dict[str, Any]:
+    if spelling.exact or spelling.for_ranges:
+        changed: dict[str, Any] = {"kernel_type": spelling.table}
+    else:
+        changed = entry | {"alternate_kernel_types": [*entry.get("alternate_kernel_types", ()), spelling.table]}
+    return changed | dict(spelling.entry) | {MEASURED_AS: entry}
