@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from opledger.cli import options
 from opledger.cli.options import DEFAULT_STORE, ConfigOption, JsonOption, StackOption, StoreOption
 from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError, OpledgerError
@@ -90,9 +91,28 @@ def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: Jso
 @commands.command()
 def verify(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A stack's directory, or one above several.")],
+    config: ConfigOption = None,
+    trace: options.TracesOption = None,
+    model: options.ModelsOption = None,
+    tp: options.TpOption = None,
+    dp: options.DpOption = None,
+    ep: options.EpOption = None,
+    batch: options.BatchOption = None,
+    context: options.ContextOption = None,
+    phase: options.PhaseOption = None,
+    quantization: options.QuantizationOption = None,
+    mtp: options.MtpOption = None,
+    max_batched_tokens: options.BatchedTokensOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find what would make the simulator misread a database, ours or not."""
+    """Find what would make the simulator misread a database, ours or not. With --model or --trace, ask it too."""
     from opledger.simulators.tensorcast.database.verify import verify_tree
 
-    report_findings(verify_tree(directory), as_json)
+    findings = verify_tree(directory)
+    settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+    if not (model or trace or any(settings)):
+        return report_findings(findings, as_json)
+    from opledger.tasks.running.audit import audit_database
+
+    ending = audit_database(directory, config, trace or (), options.model_choice(model, *settings))
+    report_findings([*findings, *ending.findings], as_json, ending.audit)

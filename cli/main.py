@@ -8,7 +8,7 @@ import threading
 
 import typer
 
-from opledger.cli import captures, database, doctor, history, nightly, pull, run, show, validate
+from opledger.cli import captures, database, doctor, history, nightly, plan, pull, run, show, validate
 from opledger.cli.output import log, print_json
 from opledger.core.errors import OpledgerError
 
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (run, validate, database, pull, show, history, captures, doctor, nightly):
+for module in (run, plan, validate, database, pull, show, history, captures, doctor, nightly):
     app.add_typer(module.commands)
 
 

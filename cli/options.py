@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from opledger.tasks.planning.models import ModelChoice
 
 DEFAULT_STORE = "./opledger-store"
 
@@ -23,3 +26,39 @@ TracesOption = Annotated[
 OperatorsOption = Annotated[
     list[str] | None, typer.Option("--operator", metavar="KERNEL", help="Only this kernel. May be repeated.")
 ]
+IncrementalOption = Annotated[
+    bool, typer.Option("--incremental", help="Only what is missing, stale, suspect or changed, and a canary.")
+]
+BudgetOption = Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 30m.")]
+
+ModelsOption = Annotated[
+    list[str] | None,
+    typer.Option("--model", metavar="DIR|NAME", help="A directory with a config.json, or a configured workload."),
+]
+TpOption = Annotated[
+    str | None, typer.Option(metavar="SIZES", help="Tensor parallelism: a number, a list or a range. Default: 1.")
+]
+DpOption = Annotated[
+    str | None, typer.Option(metavar="SIZES", help="Data parallelism. Default: as fills the widest layout's devices.")
+]
+EpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Expert parallelism. Default: over all devices.")]
+BatchOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Requests on each rank. Default: 1-32.")]
+ContextOption = Annotated[
+    str | None, typer.Option(metavar="SIZES", help="Cached tokens, or a prompt's length. Default: 512-4096.")
+]
+PhaseOption = Annotated[str | None, typer.Option(metavar="decode,prefill", help="Default: both.")]
+QuantizationOption = Annotated[str | None, typer.Option(metavar="none|w8a8", help="Default: as config.json says.")]
+MtpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Tokens predicted ahead. Default: 0.")]
+BatchedTokensOption = Annotated[
+    str | None, typer.Option(metavar="N", help="The most tokens in one prefill. Default: four prompts.")
+]
+
+_MODEL_KEYS = ("tp", "dp", "ep", "batch", "context", "phase", "quantization", "mtp", "max_batched_tokens")
+
+
+def model_choice(names: list[str] | None, *values: str | None) -> "ModelChoice":
+    """`values` are those of the options above, from `--tp` to `--max-batched-tokens`."""
+    from opledger.tasks.planning.models import ModelChoice
+
+    given = {key: value for key, value in zip(_MODEL_KEYS, values, strict=True) if value is not None}
+    return ModelChoice(names or (), given)

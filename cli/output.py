@@ -44,13 +44,22 @@ def print_findings(findings: Sequence[Finding], per_check: int | None = None) ->
             out.print(f"{severity} [{check}] and {count - per_check} more; --json lists them", style=_STYLES[severity])
 
 
-def report_findings(findings: Sequence[Finding], as_json: bool) -> None:
+def print_audit(audit: dict[str, Any]) -> None:
+    shares = (f"{share:.1%} {name.removesuffix('_share')}" for name, share in audit.items() if name.endswith("_share"))
+    out.print(f"audit of {audit['steps']} steps in TensorCast: {', '.join(shares)}")
+
+
+def report_findings(findings: Sequence[Finding], as_json: bool, audit: dict[str, Any] | None = None) -> None:
     """Prints a checking command's findings, and exits with 1 if any is an error and otherwise with 0."""
     ok = passed(findings)
     if as_json:
-        print_json({"ok": ok, "findings": [finding.to_json() for finding in findings]})
+        print_json(
+            {"ok": ok, "findings": [finding.to_json() for finding in findings]} | ({"audit": audit} if audit else {})
+        )
     else:
         print_findings(findings)
+        if audit:
+            print_audit(audit)
         counts = Counter(finding.severity for finding in findings)
         out.print(f"{'ok' if ok else 'failed'}: {counts['error']} errors, {counts['warning']} warnings")
     raise typer.Exit(0 if ok else 1)

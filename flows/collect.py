@@ -6,6 +6,7 @@ from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
 from opledger.tasks.cluster.devices import worker_settings
+from opledger.tasks.running.audit import AUDIT_SECONDS, measured_layouts, optimiser_commands, steps_to_audit, will_audit
 from opledger.tasks.running.loop import carry_out
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment
@@ -16,9 +17,16 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
     site = tasks.survey_cluster(request.target)
     worker_settings(site)
     with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental)) as run:
-        carry_out(run, site, last_moment(run, site, request.started, request.until), tasks.shard_steps)
-        publication = tasks.publish_store(request.store, request.target.keep) if publish else None
-        return conclude(run, publication, site.findings)
+        # The audit's steps are simulated first, so that they count against the budget and disturb no timing.
+        auditing = publish and will_audit(request.target, request.workload)
+        steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
+        until = last_moment(run, site, request.started, request.until) - AUDIT_SECONDS * bool(steps)
+        carry_out(run, site, until, tasks.shard_steps)
+        publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None
+        if auditing and publication and run.stack in publication.rows:
+            ending = tasks.audit(request.store, run.stack, request.target, request.workload, steps)
+            ending.optimiser.extend(optimiser_commands(request.store, site.shape, request.workload))
+        return conclude(run, publication, site.findings, ending)
 
 
 @flow(name="opledger-run", persist_result=False, validate_parameters=False)

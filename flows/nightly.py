@@ -16,12 +16,20 @@ from opledger.flows.fan_out import collect_all
 from opledger.flows.liveness import tied_to_worker
 from opledger.flows.logs import run_logs
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.nightly.setup import TRANSIENT, Setup, open_store, read_collection, write_night_report
+from opledger.tasks.nightly.setup import (
+    TRANSIENT,
+    Setup,
+    audit_collection,
+    open_store,
+    read_collection,
+    write_night_report,
+)
 from opledger.tasks.nightly.summary import Night
 
 log = logging.getLogger(__name__)
 
 _open_store = tasks.step("open-store", open_store)
+_audit = tasks.step("audit", audit_collection)
 _write_report = tasks.step("report", write_night_report)
 
 
@@ -83,6 +91,8 @@ def _publish(setup: Setup, night: Night) -> None:
     night.rows = {str(stack): rows for stack, rows in publication.rows.items()}
     if errors := [each for each in publication.findings if each.severity == "error"]:
         night.faults.append(": ".join(filter(None, ("Publishing failed", errors[0].place, errors[0].message))))
+    if publication.snapshot:
+        night.collections = [_audit(setup, store, each) for each in night.collections]
     if publication.snapshot or night.previous:
         night.report = str(_write_report(setup, store, night.own_findings))
 

@@ -4,7 +4,8 @@ import difflib
 import itertools
 import math
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from zoneinfo import available_timezones
@@ -15,6 +16,7 @@ from opledger.core.errors import InputError
 from opledger.core.stack import DeviceKind, Stack, is_safe_name
 from opledger.documents.durations import Duration
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
+from opledger.documents.workloads import WorkloadSettings
 
 
 def _stack_name(text: str) -> str:
@@ -119,6 +121,13 @@ class HostEntry(Schema):
     address: str | None = None
 
 
+class TensorCast(Schema):
+    """The `tensorcast` key: a checkout of msmodeling, and the interpreter that runs it."""
+
+    path: str | None = None
+    python: str | None = None
+
+
 class Cluster(Environment):
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
@@ -130,6 +139,7 @@ class Cluster(Environment):
     stacks: list[Environment] = []
     suites: OneOrMore[str] | None = None
     traces: OneOrMore[str] | None = None
+    workloads: OneOrMore[str] | None = None
     measure: Measuring = Measuring()
     collect: Collecting = Collecting()
     work_pool: _Pool | None = None
@@ -155,6 +165,8 @@ class Config(Schema):
     clusters: Annotated[dict[str, Cluster], Field(min_length=1)] = {"local": Cluster()}
     suites: OneOrMore[str] = []
     traces: OneOrMore[str] = []
+    workloads: dict[str, WorkloadSettings] = {}
+    tensorcast: TensorCast = TensorCast()
     measure: Measuring = Measuring()
     history: HistorySettings = HistorySettings()
     keep: Keep = Keep()
@@ -171,6 +183,9 @@ class ClusterConfig:
     keep: Keep
     history: HistorySettings
     document: Document | None = None
+    # Every workload of the configuration, by name. `cluster.workloads` names those that this cluster measures.
+    workloads: Mapping[str, WorkloadSettings] = field(default_factory=dict)
+    tensorcast: TensorCast = field(default_factory=TensorCast)
 
     def error(self, key: Key, message: str) -> InputError:
         """An error about one of this cluster's keys, with its file and line where there is a file."""
@@ -234,19 +249,30 @@ class Configuration:
 def _target(config: Config, name: str, environment: Environment, document: Document | None) -> ClusterConfig:
     cluster = config.clusters[name]
     base = document.path.absolute().parent if document else Path.cwd()
-    own = cluster.suites is not None or cluster.traces is not None
+    own = any(asked is not None for asked in (cluster.suites, cluster.traces, cluster.workloads))
     suites, traces = (cluster.suites or [], cluster.traces or []) if own else (config.suites, config.traces)
     python = environment.python or cluster.python
     filled = environment.model_dump(exclude_none=True) | {
-        "python": str(base / Path(python).expanduser()) if python and "/" in python and not cluster.hosts else python,
+        "python": python if cluster.hosts else _program(base, python),
         "env": cluster.env | environment.env,
         "suites": [str(base / suite) if is_suite_path(suite) else suite for suite in suites],
         "traces": [str(base / trace) for trace in traces],
+        "workloads": cluster.workloads or [] if own else list(config.workloads),
         "measure": config.measure.model_copy(update=cluster.measure.model_dump(exclude_unset=True)),
         "collect": config.collect.model_copy(update=cluster.collect.model_dump(exclude_unset=True)),
         "work_pool": cluster.work_pool or f"opledger-{name}",
     }
-    target = ClusterConfig(name, cluster.model_copy(update=filled), config.keep, config.history, document)
+    workloads = {
+        key: each.model_copy(update={"model": str(base / Path(each.model).expanduser())})
+        for key, each in config.workloads.items()
+    }
+    checkout = config.tensorcast.path and str(base / Path(config.tensorcast.path).expanduser())
+    simulator = TensorCast(path=checkout, python=_program(base, config.tensorcast.python))
+    complete = cluster.model_copy(update=filled)
+    target = ClusterConfig(name, complete, config.keep, config.history, document, workloads, simulator)
+    for unknown in (each for each in cluster.workloads or () if each not in workloads):
+        remedy = suggest(unknown, workloads) if workloads else "describe it under `workloads` at the top"
+        raise target.error(["workloads"], f"there is no workload {unknown}; {remedy}")
     if not is_safe_name(name):
         raise target.error([], "a cluster's name may hold only letters, digits and _ . + -")
     named = [each.stack for each in cluster.stacks]
@@ -260,6 +286,11 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
     if cluster.devices:
         target.check_grid(len(cluster.devices))
     return target
+
+
+def _program(base: Path, name: str | None) -> str | None:
+    """A path counts from `base`, and a bare name is left to be found on PATH."""
+    return str(base / Path(name).expanduser()) if name and "/" in name else name
 
 
 def is_suite_path(name: str) -> bool:

@@ -10,6 +10,7 @@ from prefect.utilities.annotations import quote
 from opledger.tasks.cluster import survey
 from opledger.tasks.publishing import publish
 from opledger.tasks.running import begin, measure
+from opledger.tasks.running.audit import audit_stack
 from opledger.tasks.running.loop import Steps
 from opledger.tasks.running.run import Run
 
@@ -38,3 +39,4 @@ shard_steps = Steps(
     record=step("record", Run.record),
 )
 publish_store = step("publish", publish.publish)
+audit = step("audit", audit_stack)

@@ -20,6 +20,7 @@ from opledger.storage.store import Store, StoreUnreachable
 from opledger.tasks.config import Configuration, is_suite_path
 from opledger.tasks.nightly.summary import Collection
 from opledger.tasks.report import write_report
+from opledger.tasks.running.audit import audit_configured, measured_layouts
 from opledger.tasks.running.request import Request
 from opledger.tasks.running.run import interrupted_runs
 
@@ -134,6 +135,26 @@ def read_collection(store: Store, collection: Collection) -> Collection:
             collection, stack=manifest["stack"], cases=dict(cases, ok=measured), findings=directory.findings()
         )
     return collection
+
+
+def audit_collection(setup: Setup, store: Store, collection: Collection) -> Collection:
+    """Audits what a cluster measured of its configured models and traces, if this machine has the simulator.
+
+    The result goes into the run's directory, and a wrong answer fails the collection.
+    """
+    if collection.fault or not collection.runs:
+        return collection
+    target = setup.configuration.select_one(collection.cluster, collection.stack)
+    directory = RunDirectory(store.runs / collection.runs[-1])
+    layouts = measured_layouts(directory.read("manifest"))
+    ending = audit_configured(store, Stack.parse(collection.stack), target, layouts)
+    if not (ending.audit or ending.findings):
+        return collection
+    directory.add_findings(ending.findings)
+    directory.update_manifest(audit=ending.audit)
+    store.share()
+    wrong = (f"{each.place}: {each.message}" for each in ending.findings if each.severity == "error")
+    return replace(collection, fault=next(wrong, ""), findings=[*collection.findings, *ending.findings])
 
 
 def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:

@@ -7,17 +7,22 @@ from functools import cache
 from typing import Any, Literal
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
-from opledger.core.case import Case
+from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
+from opledger.core.finding import Finding
 from opledger.core.groups import group_for, group_sizes, nearest_group
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.database.writer import current_mapping
+from opledger.core.workload import Layout
+from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
-from opledger.simulators.tensorcast.traces import Unsupported, demand_of, read_trace
+from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of, read_trace
+from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
+from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
+from opledger.tasks.planning.models import Model, ModelChoice
 from opledger.tasks.planning.remeasure import database_cases
 from opledger.tasks.planning.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.planning.sweeps import Family
@@ -52,6 +57,7 @@ class Plan:
     """The cases of a run, and what was asked for but cannot be measured.
 
     `families` are the refined sweeps. `reserve` holds their candidates, which are measured only if results call for it.
+    `layouts` are those in which each model is measured, and `findings` name the cases that another row would shadow.
     """
 
     plugins: list[str]
@@ -60,18 +66,27 @@ class Plan:
     free_share: float | None = None
     reserve: list[PlannedCase] = field(default_factory=list)
     families: list[Family] = field(default_factory=list)
+    layouts: dict[str, list[Layout]] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
 
 
 class Workload:
     """What a user asked for, read and validated. This needs neither a device nor a stack."""
 
     def __init__(
-        self, target: ClusterConfig, suites: Sequence[str], traces: Sequence[str], operators: Sequence[str]
+        self,
+        target: ClusterConfig,
+        suites: Sequence[str],
+        traces: Sequence[str],
+        operators: Sequence[str],
+        models: ModelChoice | None = None,
     ) -> None:
-        self.explicit = bool(suites or traces or operators)
-        if not suites and not traces:
+        workloads = models.workloads(target) if models else []
+        self.explicit = bool(suites or traces or operators or workloads)
+        if not (suites or traces or workloads):
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
-        self.suites = [Suite.load(name) for name in suites or ([] if traces else ["quick"])]
+            workloads = ModelChoice(target.cluster.workloads or ()).workloads(target)
+        self.suites = [Suite.load(name) for name in suites or ([] if traces or workloads else ["quick"])]
         self.plugins = list(dict.fromkeys(plugin for suite in self.suites for plugin in suite.plugins))
         self.catalogue: Catalogue = load_catalogue(self.plugins)
         self.served = served_by_plugins(self.catalogue)
@@ -80,14 +95,18 @@ class Workload:
         self.operator_cases = [case for suite in self.suites for case in suite.operator_cases(self.catalogue)]
         names = {name: name for name in (*self.catalogue, *KERNEL_TYPES.values())} | KERNEL_TYPES
         self.kernels = {names[kernel_named(name, names)] for name in operators}
+        self.models = Model.load_all(target, workloads)
 
 
 def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
-    """The workload's cases on this cluster. Those of traces come first, ordered by their share of model time."""
-    planner, free_share = _Planner(workload, shape), None
-    if workload.traces:
+    """The workload's cases on this cluster. Those of models and traces come first, by their share of model time."""
+    planner, free_share, mapping = _Planner(workload, shape), None, None
+    if workload.traces or workload.models:
         mapping = _mapping_after_run(workload, shape.stack, store)
-        demand = demand_of(workload.traces, mapping, workload.catalogue, shape.stack.kind, shape.grid)
+        demands = [model.demand(shape, mapping, workload.catalogue) for model in workload.models]
+        if workload.traces:
+            demands.append(demand_of(workload.traces, mapping, workload.catalogue, shape.stack.kind, shape.grid))
+        demand = Demand.merged(demands)
         free_share = demand.free_share
         for need in demand.needs:
             planner.add(need.case, need.share)
@@ -105,6 +124,9 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
             for kernel, reason in refused:
                 planner.refuse(kernel, reason)
     plan = replace(planner.finish(), free_share=free_share)
+    plan.layouts = {model.workload.name: model.layouts(shape).simulated for model in workload.models}
+    if mapping:
+        plan.findings = list(_shadows(plan, mapping, workload.catalogue, store, shape.stack))
     for suite in workload.suites:
         for family, candidates in (*suite.operator_families(workload.catalogue), *planner.collective_families(suite)):
             plan.families.append(family)
@@ -114,9 +136,19 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     return replace(plan, reserve=[replace(planned, need="refined") for planned in added if not planned.skip])
 
 
+def _shadows(
+    plan: Plan, mapping: dict[str, Any], catalogue: Catalogue, store: Store, stack: Stack
+) -> Iterator[Finding]:
+    """Holds the cases that the simulator will ask for against the plan's others, and against those measured before."""
+    rows = publishable(store, stack).select([*CASE_COLUMNS, "source"]).to_pylist()
+    earlier = (Case.from_json(row) for row in rows if row["source"] == "microbench")
+    asked = [planned.case for planned in plan.cases if planned.share]
+    return shadow_findings(asked, [*(planned.case for planned in plan.cases), *earlier], mapping, catalogue)
+
+
 def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:
     """The mapping that will be published once the plugins' kernels have good times. The user's overrides still win."""
-    mapping, overridden = current_mapping(store, stack), overridden_ops(store.rules(stack))
+    mapping, overridden = measuring_mapping(store, stack, bool(workload.models)), overridden_ops(store.rules(stack))
     entries = mapping["operator_mappings"]
     for op, kernel in workload.served.items():
         operator = workload.catalogue[kernel]

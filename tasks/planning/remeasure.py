@@ -16,7 +16,7 @@ from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
-from opledger.simulators.tensorcast.database.writer import current_mapping
+from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
@@ -30,7 +30,7 @@ def database_cases(
 ) -> tuple[list[Case], list[tuple[str, str]]]:
     """Returns the cases for the rows that can be measured, and a (kernel, reason) pair for those that cannot."""
     skipped: list[Finding] = []
-    sheets, mapping = read_sheets(DatabaseDirectory.open(directory), skipped), current_mapping(store, shape.stack)
+    sheets, mapping = read_sheets(DatabaseDirectory.open(directory), skipped), measuring_mapping(store, shape.stack)
     cases: list[Case] = []
     refused = [(Path(finding.place).stem, finding.message) for finding in skipped]
     for kernel, sheet in sheets.items():

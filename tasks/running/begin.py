@@ -13,7 +13,7 @@ from opledger.core.finding import Finding
 from opledger.core.measurement import Provenance
 from opledger.core.method import METHOD_COLUMNS, Method
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.mapping.rules.user import save_served
+from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges, save_served
 from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.checking.history import CaseHistory, read_histories, same_cluster
@@ -47,11 +47,15 @@ def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, i
         log.info("resuming run %s", resumed.id)
         return resumed
     save_served(store.rules(stack), workload.served)
+    if any(plan.layouts.values()):
+        save_answers_ranges(store.rules(stack))
     histories = read_histories(store, stack, site.target.name)
     chosen = _chosen(plan, site, histories, resume, incremental)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
     run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan))
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
+    # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
+    findings += (replace(finding, severity="warning") for finding in plan.findings)
     findings += _rivalries(store, site, chosen.cases)
     if site.peak is None:
         message = "no peak is known for this device, so impossibly fast times go unnoticed; set the cluster's `peak`"

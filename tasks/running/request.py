@@ -14,7 +14,9 @@ from opledger.documents.durations import seconds
 from opledger.simulators.tensorcast.database.writer import Publication
 from opledger.storage.location import store_at
 from opledger.tasks.config import Configuration
+from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.plan import Workload
+from opledger.tasks.running.audit import Ending
 from opledger.tasks.running.run import Run
 
 _KEEPING = ("suspect", "noisy", "deferred")
@@ -35,6 +37,7 @@ class Request:
         budget: str | None = None,
         incremental: bool = False,
         started: float | None = None,
+        models: ModelChoice | None = None,
     ) -> None:
         """The budget counts from `started`, a monotonic time, or else from now."""
         self.incremental, self.started = incremental, started or time.monotonic()
@@ -44,7 +47,7 @@ class Request:
             raise InputError(f"--budget: {error}") from None
         self.store = store_at(store)
         self.target = Configuration.load(Path(config) if config else None).select_one(cluster, stack)
-        self.workload = Workload(self.target, suites or (), traces or (), operators or ())
+        self.workload = Workload(self.target, suites or (), traces or (), operators or (), models)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Summary:
     kernels: dict[str, dict[str, int]]
     findings: list[Finding]
     needs: dict[str, int] = field(default_factory=dict)
+    audit: dict[str, Any] | None = None
+    optimiser: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -68,10 +73,15 @@ class Summary:
         return {"ok": self.ok} | vars(self) | {"findings": [finding.to_json() for finding in self.findings]}
 
 
-def conclude(run: Run, publication: Publication | None, findings: Sequence[Finding]) -> Summary:
+def conclude(
+    run: Run, publication: Publication | None, findings: Sequence[Finding], ending: Ending | None = None
+) -> Summary:
     """`findings` are those that the run does not have yet."""
     counts, already = Counter(run.counts()), run.manifest["already_measured"]
-    findings = list(findings)
+    ending = ending or Ending()
+    findings = [*findings, *ending.findings]
+    if ending.audit:
+        run.directory.update_manifest(audit=ending.audit)
     if publication:
         findings += (
             each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
@@ -98,4 +108,6 @@ def conclude(run: Run, publication: Publication | None, findings: Sequence[Findi
         kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
         findings=run.directory.findings(),
         needs=run.needs(),
+        audit=ending.audit,
+        optimiser=ending.optimiser,
     )

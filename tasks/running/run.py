@@ -96,6 +96,7 @@ class Run:
             "slow_cards": [],
             "slow_groups": [],
             "plugins": plan.plugins,
+            "layouts": {name: list(map(asdict, layouts)) for name, layouts in plan.layouts.items()},
             "unsupported": [asdict(each) for each in plan.unsupported],
         }
         directory.write("manifest", manifest | conditions(site) | notes)

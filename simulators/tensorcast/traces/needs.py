@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -11,9 +11,9 @@ from opledger.core.collective import Collective
 from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
 from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
-from opledger.simulators.tensorcast.traces.calls import Call, Query, Trace, Unanswerable
+from opledger.simulators.tensorcast.traces.calls import Call, Trace, Unanswerable
 from opledger.simulators.tensorcast.traces.padding import padded_cases
-from opledger.simulators.tensorcast.traces.queries import searches_of, under_sequence_parallelism
+from opledger.simulators.tensorcast.traces.queries import Search, searches_of, under_sequence_parallelism
 from opledger.simulators.tensorcast.traces.rows import row_for
 
 
@@ -52,23 +52,45 @@ class Demand:
     unsupported: list[Unsupported]
     free_share: float
 
+    @classmethod
+    def merged(cls, demands: Sequence["Demand"]) -> "Demand":
+        """Several demands as one, in which each weighs the same."""
+        if len(demands) == 1:
+            return demands[0]
+        needs: dict[Case, DemandedCase] = {}
+        for need in (need for demand in demands for need in demand.needs):
+            earlier = needs.get(need.case, DemandedCase(need.case, 0, 0.0, ()))
+            share, ops = earlier.share + need.share / len(demands), tuple(sorted({*earlier.ops, *need.ops}))
+            needs[need.case] = DemandedCase(need.case, earlier.calls + need.calls, share, ops)
+        refused = (each for demand in demands for each in demand.unsupported)
+        return cls(
+            sorted(needs.values(), key=lambda need: -need.share),
+            [replace(each, share=each.share and each.share / len(demands)) for each in refused],
+            sum(demand.free_share for demand in demands) / len(demands),
+        )
+
 
 def cases_of(
     call: Call, mapping: Mapping[str, Any], catalogue: Catalogue, kind: DeviceKind, grid: Sequence[int]
 ) -> list[Case]:
     """The completed cases whose times the simulator adds up for a call: none if it is free. Raises Unanswerable."""
+    return [case_for(search, catalogue, kind) for search in searches_for(call, mapping, grid)]
+
+
+def searches_for(call: Call, mapping: Mapping[str, Any], grid: Sequence[int]) -> list[Search]:
     entry = mapping["operator_mappings"].get(call.op)
     if entry is None:
         raise Unanswerable("the mapping has no entry for it; add one to the stack's overrides.yaml")
     try:
-        searches = searches_of(call, entry, grid)
+        return searches_of(call, entry, grid)
     except InvalidCase as error:
         raise Unanswerable(str(error)) from None
-    return [search.case if isinstance(search, Collective) else _case(search, catalogue, kind) for search in searches]
 
 
-def _case(query: Query, catalogue: Catalogue, kind: DeviceKind) -> Case:
+def case_for(query: Search, catalogue: Catalogue, kind: DeviceKind) -> Case:
     """The case of the first of the query's kernels that can answer it."""
+    if isinstance(query, Collective):
+        return query.case
     reasons = []
     for operator in (catalogue[kernel] for kernel in query.kernels if kernel in catalogue):
         if operator.ascend_only and kind != "npu":

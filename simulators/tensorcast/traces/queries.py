@@ -69,6 +69,8 @@ def _scalars(call: Call) -> dict[str, Any]:
         if [type(axis) for axis in call.arg(1, tuple)] != [int]:
             raise Unanswerable("only a reduction along one axis can be measured")
         return {"axis": call.args[1][0]}
+    if call.name == "argmax" and call.args[1:2] not in ((-1,), (len(call.arg(0, TensorSpec).shape) - 1,)):
+        raise Unanswerable("only an argmax along the last axis can be measured")
     if call.name == "cat":
         return {"axis": call.arg(1, int) if len(call.args) > 1 else 0}
     if call.name == "index":

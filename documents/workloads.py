@@ -1,0 +1,83 @@
+"""A workload as people write it, in the configuration or as options. docs/workloads.md describes each key."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainValidator, ValidationError, model_validator
+
+from opledger.core.errors import InputError
+from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
+from opledger.documents.strict_yaml import Schema, suggest
+
+
+def _text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _sizes(least: int, most: int) -> PlainValidator:
+    def parse(value: Any) -> Sizes:
+        return value if isinstance(value, Sizes) else Sizes.parse(_text(value), least, most)
+
+    return PlainValidator(parse, json_schema_input_type=str)
+
+
+def _words(*choices: str) -> Callable[[Any], list[str]]:
+    def parse(value: Any) -> list[str]:
+        words = [word.strip().lower() for word in _text(value).split(",")]
+        for word in words:
+            if word not in choices:
+                raise ValueError(f"{word!r} is unknown; {suggest(word, choices)}")
+        return [choice for choice in choices if choice in words]
+
+    return parse
+
+
+def _one_of(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: value if value is None else ",".join(_words(*choices)(value)))
+
+
+def _tokens(value: Any) -> int:
+    sizes = Sizes.parse(str(value), 1, 2**24)
+    if sizes.low < sizes.high:
+        raise ValueError("should be one number")
+    return sizes.low
+
+
+_Degrees = Annotated[Sizes, _sizes(1, 1024)]
+
+
+class WorkloadSettings(Schema):
+    model: str
+    tp: _Degrees = Sizes(((1, 1),))
+    dp: _Degrees | None = None
+    ep: _Degrees | None = None
+    mtp: Annotated[Sizes, _sizes(0, 5)] = Sizes(((0, 0),))
+    batch: Annotated[Sizes, _sizes(1, 4096)] = Sizes(((1, 32),))
+    context: Annotated[Sizes, _sizes(2, 2**20)] = Sizes(((512, 4096),))
+    phase: Annotated[list[Phase], BeforeValidator(_words("decode", "prefill"))] = ["decode", "prefill"]
+    quantization: Annotated[Quantization | None, _one_of("none", "w8a8")] = None
+    max_batched_tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
+
+    @model_validator(mode="after")
+    def _prompts_fit(self) -> "WorkloadSettings":
+        if "prefill" in self.phase and (self.max_batched_tokens or self.context.high) < self.context.high:
+            raise ValueError(
+                f"the limit of {self.max_batched_tokens} batched tokens would split a prompt of {self.context.high} "
+                "into chunks, which are not measured; raise it, or measure only the decode phase"
+            )
+        return self
+
+    def with_options(self, options: Mapping[str, str]) -> "WorkloadSettings":
+        """These settings, overridden by the command line's options of the same names."""
+        try:
+            return WorkloadSettings.model_validate(dict(self) | dict(options))
+        except ValidationError as invalid:
+            first = invalid.errors()[0]
+            option = "".join(f"--{str(name).replace('_', '-')}: " for name in first["loc"][:1])
+            raise InputError(f"{option}{first['msg'].removeprefix('Value error, ')}") from None
+
+    def workload(self, name: str) -> ModelWorkload:
+        sizes = (self.tp, self.dp, self.ep, self.mtp, self.batch, self.context)
+        directory = Path(self.model).expanduser()
+        return ModelWorkload(name, directory, *sizes, tuple(self.phase), self.quantization, self.max_batched_tokens)

@@ -1,0 +1,1 @@
+"""Running an unpatched TensorCast in its own interpreter."""

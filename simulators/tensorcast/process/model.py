@@ -1,0 +1,163 @@
+"""A model as TensorCast sees it, and the calls of its steps. Both are cached on disk, since a step takes seconds."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from opledger.core.errors import InputError
+from opledger.core.workload import Layout, Point, Quantization
+from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
+from opledger.simulators.tensorcast.traces import Trace, read_trace
+from opledger.storage.files import replacing
+
+log = logging.getLogger(__name__)
+
+# The simulator's name for each quantisation.
+ACTIONS: dict[Quantization, str] = {"none": "DISABLED", "w8a8": "W8A8_DYNAMIC"}
+
+_MAX_CONFIG_BYTES = 2**24
+# The most simulators that record at once. Each takes over 1 GiB for a large model.
+_MOST_PROCESSES = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    layout: Layout
+    point: Point
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A model's config.json, as `text` and as `values`."""
+
+    path: Path
+    text: str
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, directory: Path) -> "ModelConfig":
+        path = directory if directory.suffix == ".json" and directory.is_file() else directory / "config.json"
+        try:
+            if path.stat().st_size > _MAX_CONFIG_BYTES:
+                raise InputError(f"{path} is larger than {_MAX_CONFIG_BYTES >> 20} MiB, so it is no model's config")
+            values = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"a model is a directory with a config.json, but {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON: {error}") from None
+        if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
+            raise InputError(f"{path} has no model_type, so it does not say what architecture the model has")
+        # The simulator may rely on the order of keys, so they are kept as they came.
+        return cls(path, json.dumps(values, indent=1) + "\n", values)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    def check_heads(self, tp: int) -> None:
+        """Each rank needs whole heads. KV heads may instead be repeated, over a whole number of ranks each."""
+        language = self.values.get("text_config") if isinstance(self.values.get("text_config"), dict) else self.values
+        heads, kv_heads = ((language or {}).get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+        if type(heads) is int and heads % tp:
+            raise InputError(f"TP {tp} does not divide the {heads} attention heads of {self.path}")
+        if type(kv_heads) is int and kv_heads > 0 and kv_heads % tp and tp % kv_heads:
+            raise InputError(
+                f"TP {tp} neither divides the {kv_heads} KV heads of {self.path} nor is a multiple of them"
+            )
+
+    @property
+    def quantization(self) -> Quantization:
+        """W8A8 for a checkpoint with 8-bit weights and activations. That includes fp8, which no row can be in."""
+        stated = self.values.get("quantization_config")
+        if not stated:
+            return "none"
+        method = str(stated.get("quant_method") if isinstance(stated, dict) else stated).lower()
+        groups = stated.get("config_groups") if isinstance(stated, dict) else None
+        schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
+        parts = [scheme.get(part) for scheme in schemes for part in ("weights", "input_activations")]
+        eight_bits = parts and all(isinstance(part, dict) and part.get("num_bits") == 8 for part in parts)
+        if eight_bits or method in ("fp8", "w8a8", "w8a8_int8", "w8a8_dynamic"):
+            return "w8a8"
+        raise InputError(
+            f"{self.path} is quantised by {method}, which cannot be measured; give --quantization none or w8a8"
+        )
+
+    def copy_to(self, directory: Path) -> Path:
+        """Writes the config alone into `directory`. The simulator refuses links, and files that others may write."""
+        directory.mkdir(parents=True, exist_ok=True)
+        directory.chmod(0o755)
+        with replacing(directory / "config.json") as scratch:
+            scratch.write_text(self.text, encoding="utf-8")
+            scratch.chmod(0o644)
+        return directory.resolve()
+
+
+@dataclass(frozen=True)
+class SimulatedModel:
+    """A model that the simulator can build. `experts` counts the routed experts of one layer, and is 0 if it is dense.
+
+    `device_memory` has the bytes of each device that the simulator knows.
+    """
+
+    simulator: Simulator
+    config: ModelConfig
+    quantization: Quantization
+    cache: Path
+    experts: int
+    weight_bytes: int
+    device_memory: Mapping[str, int]
+
+    @classmethod
+    def build(cls, simulator: Simulator, config: ModelConfig, quantization: Quantization) -> "SimulatedModel":
+        simulator.require_whole_models()
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opledger" / "tensorcast"
+        cache = home / simulator.version / f"{config.digest}-{quantization}"
+        if not (described := cache / "described.json").exists():
+            job = {
+                "task": "describe",
+                "model": str(config.copy_to(cache / "model")),
+                "quantization": ACTIONS[quantization],
+            }
+            try:
+                (facts,) = simulator.run(job)
+            except SimulatorFailed as error:
+                architecture = config.values["model_type"]
+                raise InputError(
+                    f"TensorCast cannot build the {architecture!r} model of {config.path}: {error}"
+                ) from None
+            with replacing(described) as scratch:
+                scratch.write_text(json.dumps(facts), encoding="utf-8")
+        facts = json.loads(described.read_bytes())
+        return cls(simulator, config, quantization, cache, facts["experts"], facts["weight_bytes"], facts["devices"])
+
+    def steps(self, wanted: Sequence[tuple[Layout, Point]]) -> list[Step]:
+        """The calls of each step. Only those that the cache lacks are simulated."""
+        files = {(layout, point): self._file(layout, point) for layout, point in wanted}
+        if missing := sorted(key for key, file in files.items() if not file.exists()):
+            log.info("simulating %d steps of %s in TensorCast", len(missing), self.config.path)
+            model = str(self.config.copy_to(self.cache / "model"))
+            jobs = [_job(layout, point, files[layout, point]) for layout, point in missing]
+            count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(jobs))
+            common = {"task": "record", "model": model, "quantization": ACTIONS[self.quantization]}
+            try:
+                self.simulator.run(*(common | {"steps": jobs[first::count]} for first in range(count)))
+            except SimulatorFailed as error:
+                layout, _ = next((key for key in missing if not files[key].exists()), missing[0])
+                raise InputError(f"TensorCast cannot simulate {self.config.path} at {layout}: {error}") from None
+        return [Step(layout, point, read_trace(files[layout, point])) for layout, point in wanted]
+
+    def _file(self, layout: Layout, point: Point) -> Path:
+        sizes = "-".join(f"{name}{size}" for name, size in asdict(layout).items())
+        return self.cache / f"{sizes}-{point.phase}-{point.batch}x{point.context}.json.gz"
+
+
+def _job(layout: Layout, point: Point, file: Path) -> dict[str, Any]:
+    new, decode = point.new_tokens(layout), point.phase == "decode"
+    sizes = {"batch": point.batch, "new_tokens": new, "length": point.context + new * decode}
+    return {"layout": asdict(layout), "decode": decode, **sizes, "file": str(file)}

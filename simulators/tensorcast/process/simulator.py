@@ -1,0 +1,110 @@
+"""Finding TensorCast and its interpreter, and running the driver there."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opledger.core.errors import InputError
+
+CHECKOUT_VARIABLE, PYTHON_VARIABLE = "OPLEDGER_TENSORCAST", "OPLEDGER_TENSORCAST_PYTHON"
+
+_DRIVER = Path(__file__).with_name("driver.py")
+_READER = "tensor_cast/performance_model/profiling_database/interpolating_data_source.py"
+# The releases of torch that msmodeling supports. On a newer one its fusions fail, so it asks for other operators.
+_TORCH = ((2, 8), (2, 10))
+_VERSIONS = "import importlib.metadata as m; print(m.version('torch'), m.version('transformers'))"
+_JOB_SECONDS = 3600
+
+
+class SimulatorFailed(InputError):
+    """The simulator started, and could not do what it was asked. The message is its own."""
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """A checkout of msmodeling with its interpreter. `version` is a digest of all that decides what it asks for."""
+
+    checkout: Path
+    python: str
+    torch: str
+    version: str
+
+    @staticmethod
+    def is_named(checkout: str | None) -> bool:
+        return bool(os.environ.get(CHECKOUT_VARIABLE) or checkout)
+
+    @classmethod
+    def find(cls, checkout: str | None = None, python: str | None = None) -> "Simulator":
+        """The simulator that the environment names, or else the one that the configuration's arguments do."""
+        if not (named := os.environ.get(CHECKOUT_VARIABLE) or checkout):
+            raise InputError(
+                f"TensorCast is needed; set {CHECKOUT_VARIABLE} to a checkout of msmodeling, and {PYTHON_VARIABLE} "
+                "to the interpreter that runs it"
+            )
+        root = Path(named).expanduser().absolute()
+        if not (root / _READER).is_file():
+            raise InputError(f"{root} is not a checkout of msmodeling that can read databases: it has no {_READER}")
+        wanted = os.environ.get(PYTHON_VARIABLE) or python or str(root / ".venv/bin/python")
+        if not (found := shutil.which(Path(wanted).expanduser())):
+            raise InputError(f"there is no interpreter {wanted}; set {PYTHON_VARIABLE} to the one that runs TensorCast")
+        asked = subprocess.run([found, "-c", _VERSIONS], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if asked.returncode or len(versions := asked.stdout.split()) != 2:
+            raise InputError(f"{found} lacks torch or transformers; install msmodeling's requirements.txt there")
+        digest = hashlib.sha256(asked.stdout.encode() + _DRIVER.read_bytes())
+        for source in sorted((root / "tensor_cast").rglob("*.py")):
+            digest.update(source.read_bytes())
+        return cls(root, str(Path(found).absolute()), versions[0], digest.hexdigest()[:16])
+
+    def require_whole_models(self) -> None:
+        """Single look-ups work on any torch. Simulating a model does not."""
+        release = tuple(map(int, re.findall(r"\d+", self.torch)[:2]))
+        if not _TORCH[0] <= release <= _TORCH[1]:
+            supported = " to ".join(".".join(map(str, each)) for each in _TORCH)
+            raise InputError(f"TensorCast simulates models on torch {supported}, but {self.python} has {self.torch}")
+
+    def run(self, *jobs: Mapping[str, Any]) -> list[Any]:
+        """Runs the driver for each job, all at once, and returns their results."""
+        environment = os.environ | {"PYTHONPATH": str(self.checkout), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+        with tempfile.TemporaryDirectory(prefix="opledger-") as scratch, ExitStack() as running:
+            started = []
+            for number, job in enumerate(jobs):
+                job_file, answer, log = (Path(scratch, f"{number}.{kind}") for kind in ("job", "answer", "log"))
+                job_file.write_text(json.dumps(job), encoding="utf-8")
+                process = subprocess.Popen(
+                    [self.python, str(_DRIVER), str(job_file), str(answer)],
+                    cwd=scratch,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=running.enter_context(log.open("wb")),
+                    stderr=subprocess.STDOUT,
+                )
+                running.enter_context(process)
+                running.callback(process.kill)
+                started.append((process, answer, log))
+            deadline = time.monotonic() + _JOB_SECONDS
+            return [self._result(*each, deadline) for each in started]
+
+    def _result(self, process: "subprocess.Popen[bytes]", answer_file: Path, log: Path, deadline: float) -> Any:
+        try:
+            status = process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise SimulatorFailed(f"it did not finish in {_JOB_SECONDS // 60} minutes") from None
+        if not answer_file.exists():
+            last: Sequence[str] = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1:]
+            raise SimulatorFailed(f"it ended with status {status}{''.join(f' ({line[:200]})' for line in last)}")
+        answer = json.loads(answer_file.read_bytes())
+        if answer.get("unfit"):
+            raise InputError(f"{self.python} cannot run the TensorCast in {self.checkout}: {answer['error']}")
+        if "error" in answer:
+            raise SimulatorFailed(answer["error"])
+        return answer["result"]

@@ -1,0 +1,162 @@
+"""The audit: putting steps' calls to TensorCast's real reader, and holding each answer against the measurements."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opledger.collectors.operators.catalogue import Catalogue
+from opledger.core.case import Case
+from opledger.core.collective import OPS
+from opledger.core.errors import InputError, InvalidCase
+from opledger.core.finding import Finding, Severity
+from opledger.core.hardware import grid_of
+from opledger.core.tensors import DTYPES, TensorSpec
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
+from opledger.simulators.tensorcast.database.rows import read_sheets, rows_of
+from opledger.simulators.tensorcast.lookup.search import find_rows
+from opledger.simulators.tensorcast.lookup.tables import Tables
+from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
+from opledger.simulators.tensorcast.traces import Call, Trace, Unanswerable, cases_of
+from opledger.simulators.tensorcast.traces.calls import Values
+from opledger.simulators.tensorcast.workloads.expected import Expectations
+
+SOURCES = ("measured", "interpolated", "guessed", "free")
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`shares` holds the part of a step that came from each of SOURCES, by the simulator's estimate of its calls."""
+
+    steps: int
+    shares: dict[str, float]
+    findings: list[Finding]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"steps": self.steps} | {f"{source}_share": share for source, share in self.shares.items()}
+
+
+def audit(
+    simulator: Simulator,
+    directory: Path,
+    traces: Sequence[Trace],
+    catalogue: Catalogue,
+    ledger: Iterable[tuple[Case, float]] = (),
+) -> Audit:
+    """Audits a stack's directory. Answers are held against its own rows, and against the `ledger`'s times if given."""
+    tables = Tables(directory)
+    mapping = tables.mapping
+    device = str(mapping.get("device"))
+    grid = grid_of(device, mapping.get("grid_shape"))
+    shares: dict[str, float] = defaultdict(float)
+    asked: dict[str, tuple[Call, str]] = {}
+    for trace in traces:
+        for call, share in zip(trace.calls, trace.shares(len(traces)), strict=True):
+            text = json.dumps(_question(call))
+            shares[text] += share
+            asked.setdefault(text, (call, trace.name))
+    job = {"task": "ask", "database": str(directory.resolve()), "device": device, "grid": list(grid)}
+    try:
+        (answers,) = simulator.run(job | {"calls": list(map(json.loads, asked))})
+    except SimulatorFailed as error:
+        raise InputError(f"TensorCast cannot read {directory}: {error}") from None
+    needs: dict[str, list[Case]] = {}
+    for text, (call, _) in asked.items():
+        with suppress(Unanswerable):
+            needs[text] = cases_of(call, mapping, catalogue, tables.kind, grid)
+    cases = {case for own in needs.values() for case in own}
+    kernels = {case.kernel_type for case in cases}
+    times = [*_times_in(tables, cases, catalogue, grid), *(each for each in ledger if each[0].kernel_type in kernels)]
+    expectations = Expectations(times, catalogue)
+    totals = dict.fromkeys(SOURCES, 0.0)
+    faults: dict[tuple[str, Severity, str], list[tuple[float, str]]] = defaultdict(list)
+    for (text, (call, step)), answer in zip(asked.items(), answers, strict=True):
+        totals[answer["source"] if answer["source"] in SOURCES else "guessed"] += shares[text]
+        if fault := _judged(answer, needs.get(text), expectations):
+            check, severity, message = fault
+            what = needs[text][0] if needs.get(text) else "; ".join(map(str, call.inputs[:4]))
+            faults[check, severity, call.op].append((shares[text], f"{what}, in {step}: {message}"))
+    return Audit(len(traces), totals, list(_findings(faults)))
+
+
+def _judged(
+    answer: Mapping[str, Any], cases: Sequence[Case] | None, expectations: Expectations
+) -> tuple[str, Severity, str] | None:
+    source, us = answer["source"], answer["us"]
+    if source == "crash":
+        return "reader-crash", "error", f"the simulator raises {answer['detail']}"
+    if source == "roofline":
+        return "guessed", "warning", f"the simulator falls back to its roofline ({answer['detail'][:100]})"
+    if source == "free" or cases == []:
+        return None
+    if cases is None:
+        return "unchecked", "warning", f"the simulator answers {us:.4g} us, and opledger does not know its kernel"
+    expected = [expectations.of(case) for case in cases]
+    known = [each for each in expected if each]
+    if source == "measured" and not all(each and each.measured for each in expected):
+        return "wrong-row", "error", f"the simulator answers {us:.4g} us as measured, but no row has that size"
+    if len(known) < len(cases):
+        return "unchecked", "warning", f"the simulator interpolates {us:.4g} us from rows of other shapes"
+    low, high = sum(each.low_us for each in known), sum(each.high_us for each in known)
+    if not low <= us <= high:
+        return "wrong-row", "error", f"the simulator answers {us:.4g} us, and the measurements {low:.4g} to {high:.4g}"
+    return None
+
+
+def _findings(faults: Mapping[tuple[str, Severity, str], list[tuple[float, str]]]) -> Iterator[Finding]:
+    """One finding for each operator and fault, with the call that weighs the most as its example."""
+    weights = Counter({key: sum(share for share, _ in calls) for key, calls in faults.items()})
+    for (check, severity, op), share in weights.most_common():
+        calls = faults[check, severity, op]
+        count = f"{len(calls)} distinct call{'s' * (len(calls) > 1)}"
+        yield Finding(check, severity, f"{count}, {share:.1%} of the step, such as {max(calls)[1]}", op)
+
+
+def _times_in(
+    tables: Tables, cases: set[Case], catalogue: Catalogue, grid: Sequence[int]
+) -> Iterator[tuple[Case, float]]:
+    """The database's rows of the cases' kernels, as completed cases."""
+    kernels = {case.kernel_type for case in cases}
+    for kernel, sheet in read_sheets(DatabaseDirectory.open(tables.directory), []).items():
+        for row in rows_of(sheet, grid) if kernel in kernels else ():
+            if row.fault or math.isnan(us := float(sheet.latency[row.position])):
+                continue
+            plain = Case.of(kernel, row.case.inputs, row.case.outputs, without_descriptions(row.case.attrs))
+            with suppress(InvalidCase):
+                yield (row.case if kernel in OPS else catalogue[kernel].complete(plain)), us
+    # Another writer spells a case its own way, or files it under an alternate kernel, so it is known by its key.
+    for case, match in find_rows(tables, cases).items():
+        if match.table.rows["source"][match.blend[0][0]] != "microbench":
+            yield case, match.latency_us
+
+
+def _question(call: Call) -> dict[str, Any]:
+    """A call as the driver takes it. A fused expert layer names its group of ranks last."""
+    group = call.args[-1] if call.name.startswith("dispatch_ffn_combine") else None
+    sizes = {"tp": call.tensor_parallel, "ep": len(group) if isinstance(group, tuple) else 1}
+    values = {"args": call.args, "kwargs": call.kwargs, "output": call.output}
+    return {"op": call.op, **sizes, **{name: _encoded(value) for name, value in values.items()}}
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, TensorSpec):
+        # The simulator's models run in float16, which a trace's reader has turned into the bf16 that is measured.
+        known = DTYPES.get("fp16" if value.dtype == "bf16" else value.dtype)
+        return {"shape": value.shape, "dtype": known.torch_name if known else value.dtype}
+    if isinstance(value, Values):
+        return {"values": _encoded(value.shown)}
+    if isinstance(value, Mapping):
+        return {"items": {name: _encoded(item) for name, item in value.items()}}
+    if isinstance(value, tuple):
+        return list(map(_encoded, value))
+    return value if isinstance(value, bool | int | float | str) else None
+
+
+def askable(trace: Trace, name: str | None = None) -> Trace | None:
+    """The trace under that name, or None if it lacks the whole calls, as query demands and elided lengths do."""
+    elided = any(isinstance(arg, Values) and arg.elided for call in trace.calls for arg in call.args)
+    return replace(trace, name=name or trace.name) if trace.order and not elided else None

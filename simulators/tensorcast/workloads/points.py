@@ -1,0 +1,101 @@
+"""The points of a workload at which steps are simulated: a few to learn its operators, and others to audit them."""
+
+import random
+from dataclasses import dataclass, replace
+
+from opledger.core.workload import Layout, ModelWorkload, Phase, Point, ladder_over
+
+# A workload with no more points than this is measured at exactly those.
+_FEW_POINTS = 5
+# The batch at which the simulator's padding first mixes up attention's rows.
+_PADDED_BATCH = 16
+# A size is scaled from a large step's to the smallest step's. Rounding up may have inflated it, by less than this.
+_ROUNDING = 0.9
+# The odd step that is simulated may fall this much short of the largest.
+_NEGLIGIBLE = 1.005
+
+
+def every_point(workload: ModelWorkload) -> list[Point] | None:
+    """All points of a workload of one batch and one context, or None if it has more than a few."""
+    batch, context = workload.batch, workload.context
+    if batch.low < batch.high or context.low < context.high:
+        return None
+    prompts = range(1, workload.prompts_at_once(context.low) + 1) if "prefill" in workload.phases else ()
+    points = [Point("decode", batch.low, context.low)] * ("decode" in workload.phases)
+    points += (Point("prefill", requests, context.low) for requests in prompts)
+    return points if len(points) <= _FEW_POINTS else None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A step to simulate. Its operators' sizes stand for all from `down` to `up` times as large."""
+
+    point: Point
+    down: float = 1.0
+    up: float = 1.0
+    # The like of `down` for the experts' products and the collectives.
+    down_for_experts: float = 1.0
+
+
+def probes(workload: ModelWorkload, layout: Layout, experts: int) -> list[Probe]:
+    """The smallest step, and the largest of each phase. Each operator's sizes grow from the one to the other.
+
+    The large steps have an odd number of tokens, because a model pads what does not divide among its ranks and experts,
+    and the padding is an operator too. Experts that are split among ranks are fused only when none is padded, so such
+    a layout also gets a step whose tokens divide evenly.
+    """
+    batch, context, phases = workload.batch, workload.context, workload.phases
+    found = [Probe(Point("decode", batch.low, context.low) if "decode" in phases else Point("prefill", 1, context.low))]
+    if "decode" in phases and batch.low < batch.high:
+        found.append(_probe(workload, Point("decode", batch.high | 1, context.high)))
+    if "prefill" in phases:
+        requests = workload.prompts_at_once(context.low) | 1
+        length = max(3, (_most_tokens(workload, "prefill") // requests - 1) | 1)
+        found.append(_probe(workload, Point("prefill", requests, length)))
+    if experts and layout.ep < layout.devices:
+        even = experts * layout.tp
+        point = Point("prefill", 1, even) if "prefill" in phases else Point("decode", even, context.low)
+        smallest = batch.low if "decode" in phases else context.low
+        found.append(replace(_probe(workload, point), down_for_experts=_ROUNDING * smallest / even))
+    return found
+
+
+def _probe(workload: ModelWorkload, point: Point) -> Probe:
+    """A step that stands for its whole phase."""
+    if point.phase == "decode":
+        tokens, least = point.batch, workload.batch.low
+    else:
+        tokens, least = point.batch * point.context, workload.context.low
+    down, up = _ROUNDING * least / tokens, _most_tokens(workload, point.phase) / tokens
+    # A step that is about as large as the largest needs no scaling, which could reach for the ladder's next size.
+    return Probe(point, down, 1.0 if 1 / 2 < up < _NEGLIGIBLE else up, down)
+
+
+def _most_tokens(workload: ModelWorkload, phase: Phase) -> int:
+    """The requests of the largest decode, or the tokens of the largest prefill, rounded up to the ladder."""
+    if phase == "decode":
+        return workload.batch.high
+    longest = workload.context.high
+    most = min(
+        workload.batch.high * longest, workload.max_batched_tokens or workload.prompts_at_once(longest) * longest
+    )
+    return ladder_over(most, most)[-1]
+
+
+def audit_points(workload: ModelWorkload) -> list[Point]:
+    """Both ends of the workload, and points between that were not measured. They are the same each time."""
+    if points := every_point(workload):
+        return points
+    batch, context, draw = workload.batch, workload.context, random.Random(0).randint
+    points = []
+    if "decode" in workload.phases:
+        padded = _PADDED_BATCH if batch.low <= _PADDED_BATCH <= batch.high else batch.high
+        points.append(Point("decode", batch.low, context.low))
+        points += (
+            Point("decode", size, draw(context.low, context.high)) for size in (padded, draw(batch.low, batch.high))
+        )
+    if "prefill" in workload.phases:
+        length = draw(context.low, context.high)
+        points.append(Point("prefill", draw(1, workload.prompts_at_once(length)), length))
+        points.append(Point("prefill", workload.prompts_at_once(context.high), context.high))
+    return list(dict.fromkeys(points))

@@ -1,0 +1,48 @@
+"""Estimating a plan's device time before it is measured, and what a budget would leave out."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from opledger.core.stack import DeviceKind
+from opledger.tasks.checking.history import CaseHistory
+from opledger.tasks.planning.plan import PlannedCase
+from opledger.tasks.running.budget import by_value
+
+# The operations and the bytes that a kernel is assumed to get through in a second, on each kind of device.
+_RATES: dict[DeviceKind, tuple[float, float]] = {"cpu": (5e10, 3e9), "cuda": (2e14, 8e11), "npu": (1.5e14, 6e11)}
+# The time that any case takes, however small: emptying the caches and sampling.
+_CASE_SECONDS = 0.2
+# The calls of a slow case: one to check it, and the fewest that warm it up and time it.
+_CALLS = 8
+# The speed at which a case's inputs are drawn, which happens on the host.
+_INPUT_BYTES_PER_SECOND = 2e8
+# With this many of the plan's cases measured, their true times correct the estimates of the others.
+_CASES_TO_CALIBRATE = 20
+
+
+def device_seconds(
+    cases: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], kind: DeviceKind
+) -> dict[str, float]:
+    """Each case's time on one device, by its id: what it took last time, or else an estimate from its work."""
+    operations_s, bytes_s = _RATES[kind]
+
+    def estimate(planned: PlannedCase) -> float:
+        inputs = sum(spec.nbytes for spec in planned.case.inputs)
+        call = planned.flops / operations_s + (planned.bytes_moved or inputs) / bytes_s
+        return _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
+
+    estimates = {planned.case.id: estimate(planned) for planned in cases if not planned.skip}
+    known = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}
+    enough = len(known) >= _CASES_TO_CALIBRATE
+    scale = statistics.median(known[case_id] / estimates[case_id] for case_id in known) if enough else 1
+    return {case_id: known.get(case_id, seconds * scale) for case_id, seconds in estimates.items()}
+
+
+def left_out(cases: Sequence[PlannedCase], seconds: Mapping[str, float], devices: int, budget: float) -> set[str]:
+    """The ids of the cases that a run would not reach in `budget` seconds, with operators spread over `devices`."""
+    spent, late = 0.0, set()
+    for planned in by_value([each for each in cases if each.case.id in seconds]):
+        spent += seconds[planned.case.id] / (1 if planned.ranks else devices)
+        if spent > budget:
+            late.add(planned.case.id)
+    return late
