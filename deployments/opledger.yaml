@@ -1,9 +1,12 @@
 # opledger's configuration. As it stands, it measures the quick suite on this machine.
 # Paths are relative to this file. A line that starts with "#" and a key shows that key's default, or an example.
 
-# What every cluster measures, unless it has `suites` or `traces` of its own.
+# What every cluster measures, unless it has `suites`, `traces` or `workloads` of its own.
 suites: [quick]                 # built-in suites, or your own files, such as suites/dense.yaml
 # traces: [traces/qwen3.json]   # simulator traces: measure what the simulator asks for
+# workloads:                    # models, each from its config.json; they need `tensorcast`
+#   chat: {model: models/qwen3, tp: [1, 2], batch: 1-32, context: 512-4096}
+# tensorcast: {path: /opt/msmodeling, python: /opt/msmodeling/.venv/bin/python}
 
 clusters:
   local:                        # without `hosts`, the machine that opledger or the cluster's worker runs on

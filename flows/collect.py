@@ -6,7 +6,7 @@ from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
 from opledger.tasks.cluster.devices import worker_settings
-from opledger.tasks.running.audit import AUDIT_SECONDS, measured_layouts, optimiser_commands, steps_to_audit, will_audit
+from opledger.tasks.running.audit import audit_seconds, measured_layouts, optimiser_commands, steps_to_audit, will_audit
 from opledger.tasks.running.loop import carry_out
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment
@@ -20,7 +20,7 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
         # The audit's steps are simulated first, so that they count against the budget and disturb no timing.
         auditing = publish and will_audit(request.target, request.workload)
         steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
-        until = last_moment(run, site, request.started, request.until) - AUDIT_SECONDS * bool(steps)
+        until = last_moment(run, site, request.started, request.until) - audit_seconds(steps)
         carry_out(run, site, until, tasks.shard_steps)
         publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None
         if auditing and publication and run.stack in publication.rows:

@@ -15,7 +15,7 @@ from hypothesis import settings
 from opledger.cli.main import main
 from opledger.flows.server import configure_prefect, prefect_api
 
-pytest_plugins = ["capture_fixtures"]
+pytest_plugins = ["capture_fixtures", "models"]
 
 # These files run first, so that no test process is left with a long one while the other has nothing to do.
 _LONG_FILES = (
@@ -44,12 +44,21 @@ for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ.update(PREFECT_HOME=f"{_HOME.name}/prefect", OPLEDGER_LOCK_DIR=f"{_HOME.name}/locks")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", XDG_STATE_HOME=f"{_HOME.name}/state")
+os.environ.update(XDG_CACHE_HOME=f"{_HOME.name}/cache")
 configure_prefect()
 
 
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(_LONG_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+@pytest.fixture(autouse=True)
+def _no_simulator_unless_marked(request, monkeypatch):
+    """With the simulator named, every run of a trace would end with an audit."""
+    if not request.node.get_closest_marker("simulator"):
+        monkeypatch.delenv("OPLEDGER_TENSORCAST", raising=False)
+        monkeypatch.delenv("OPLEDGER_TENSORCAST_PYTHON", raising=False)
 
 
 @dataclass

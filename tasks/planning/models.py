@@ -1,6 +1,7 @@
 """The models that a run measures: choosing them, asking the simulator about them, and the cases that they need."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,9 +61,11 @@ class Model:
                 config.check_heads(tp)
             asked.append((workload, config, workload.quantization or config.quantization))
         simulator = simulator_of(target)
-        return [
-            cls(each, SimulatedModel.build(simulator, config, quantization)) for each, config, quantization in asked
-        ]
+        models = [cls(each, SimulatedModel.build(simulator, config, quantised)) for each, config, quantised in asked]
+        for model in models:
+            # Layouts that no cluster could have are refused now, before one is surveyed.
+            model.layouts_on("", sys.maxsize)
+        return models
 
     def layouts(self, shape: ClusterShape) -> Layouts:
         return self.layouts_on(shape.stack.device, len(shape.ranks), shape.memory_bytes / shape.ranks_sharing_memory)

@@ -31,8 +31,8 @@ from opledger.tasks.planning.plan import Workload
 
 log = logging.getLogger(__name__)
 
-# The time to keep for the audit, most of which the simulator takes to start.
-AUDIT_SECONDS = 20.0
+# The time that the simulator takes to start, and to answer the calls of one step.
+_START_SECONDS, _STEP_SECONDS = 10.0, 1.0
 # The most traces of a suite's sweep that are audited. The simulator reads a whole table for each call.
 _MOST_TRACES = 24
 
@@ -58,6 +58,11 @@ def steps_to_audit(workload: Workload, layouts: Mapping[str, Sequence[Layout]]) 
         steps = model.steps(layouts.get(model.workload.name, ()), audit_points(model.workload))
         traces += (askable(step.trace, f"{model.workload.name}'s {step.point}, {step.layout}") for step in steps)
     return list(filter(None, traces))
+
+
+def audit_seconds(steps: Sequence[Trace]) -> float:
+    """The time to keep for the audit."""
+    return _START_SECONDS + _STEP_SECONDS * len(steps) if steps else 0.0
 
 
 def will_audit(target: ClusterConfig, workload: Workload) -> bool:
@@ -104,8 +109,7 @@ def audit_database(directory: Path, config: Path | None, traces: Sequence[str], 
     tables, target = Tables.at(directory), Configuration.load(config).targets[0]
     workload, simulator = Workload(target, (), traces, (), models), simulator_of(target)
     device = str(tables.mapping.get("device"))
-    grid = grid_of(device, tables.mapping.get("grid_shape"))
-    layouts = {model.workload.name: model.layouts_on(device, math.prod(grid)) for model in workload.models}
+    layouts = {model.workload.name: model.layouts_on(device, math.prod(tables.grid)) for model in workload.models}
     findings = [
         Finding("audit", "warning", f"needs {layout.devices} devices, and the grid has fewer", f"{name} at {layout}")
         for name, own in layouts.items()

@@ -32,7 +32,8 @@ def device_seconds(
         return _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
 
     estimates = {planned.case.id: estimate(planned) for planned in cases if not planned.skip}
-    known = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}
+    took = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}
+    known = {case_id: seconds for case_id, seconds in took.items() if seconds > 0}
     enough = len(known) >= _CASES_TO_CALIBRATE
     scale = statistics.median(known[case_id] / estimates[case_id] for case_id in known) if enough else 1
     return {case_id: known.get(case_id, seconds * scale) for case_id, seconds in estimates.items()}

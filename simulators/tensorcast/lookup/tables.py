@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.core.hardware import grid_of
 from opledger.core.stack import DeviceKind, Stack
 from opledger.documents.strict_yaml import suggest
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
@@ -46,6 +47,10 @@ class Tables:
         return (
             Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
         )
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return grid_of(str(self.mapping.get("device")), self.mapping.get("grid_shape"))
 
     def lookup_of(self, kernel: str) -> Lookup:
         """How the kernel's rows are told apart, which re-spelling makes finer than `mapping` says."""

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from opledger.core.tensors import NZ, dtype_name, profiler_dtype
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.mapping.respelled import DECLARATION
 from opledger.simulators.tensorcast.matching.compared import Keys as Keys
 from opledger.simulators.tensorcast.matching.padding import buckets_of, is_padded_size, pads_to
 from opledger.storage.columns import Flags, Integers, codes, distinct, flags, mapped, run_starts
@@ -78,7 +79,9 @@ def lookup_of(kernel: str, mapping: Mapping[str, Any]) -> Lookup:
     own = [entry for entry in naming if entry.get("kernel_type") == kernel] or naming
     modes = {entry.get("query_mode") for entry in own}
     counts = [entry.get("tc_input_count") for entry in own]
-    count = max(filter(None, counts)) if counts and all(counts) else None
+    # Copies can tell apart what the entries that still name their kernel do not, so all of its inputs count.
+    copied = any(kernel in about["from"] for about in (mapping.get(DECLARATION) or {}).values())
+    count = max(filter(None, counts)) if counts and all(counts) and not copied else None
     if kernel in plain_product:
         return Lookup(tuple(plain_product), "inputs", entries["aten.mm.default"].get("tc_input_count"))
     if "attention_special" in modes or kernel in _SPARSE_ATTENTION or kernel == "FusedInferAttentionScore":

@@ -119,12 +119,14 @@ def copies_of(times: Mapping[Point, float]) -> Iterator[Copy]:
 def _by_token_count(family: Family, latent: bool, kinds: Mapping[int, _Lines]) -> Iterator[Copy]:
     """Copies for each token count that a decode can have, or a prefill of prompts that are shorter than a band."""
     short = range(1, LARGEST_BLOCK + 1) if _PREFILL in kinds and min(_lengths(kinds[_PREFILL])) <= LARGEST_BLOCK else ()
-    # All lines get the same lengths, because the interpolator's triangles stay true only on a regular grid.
-    lengths = sorted({*short, *(length for kind in kinds if kind != _PREFILL for length in _lengths(kinds[kind]))})
+    cached = {length for kind in kinds if kind != _PREFILL for length in _lengths(kinds[kind])}
     answers: dict[int | None, dict[int, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     for kind, lines in sorted(kinds.items()):
         for batch in range(min(lines), max(lines) + 1):
-            for length, us in _times(lines, batch, short if kind == _PREFILL else lengths, kind):
+            # The interpolator's triangles stay true only on a regular grid, so lines that meet get the same lengths.
+            meets_prompts = short and (latent or batch <= max(kinds[_PREFILL]))
+            lengths = short if kind == _PREFILL else sorted({*cached, *short} if meets_prompts else cached)
+            for length, us in _times(lines, batch, lengths, kind):
                 answers[None if latent else batch][length][batch * (kind or length)] = us
     seen_together = ({tokens for at_length in each.values() for tokens in at_length} for each in answers.values())
     crowded = latent or any(map(_meet, seen_together))

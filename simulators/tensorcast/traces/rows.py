@@ -168,7 +168,7 @@ def _quantise(query: Query, kind: DeviceKind) -> Slots:
 
 
 def _compared_only(query: Query, kind: DeviceKind) -> Slots:
-    """For fused norms, whose scales may be left out."""
+    """For fused norms, whose scales may be left out, and for copies that also take indices."""
     return _as_asked(query, kind)[: query.compared]
 
 
@@ -185,6 +185,7 @@ _SLOTS: dict[str, Callable[[Query, DeviceKind], Slots]] = {
     "QuantBatchMatmulV3": _quant_matmul,
     "ReshapeAndCacheNdKernel": _cache_write,
     "SwiGlu": _swiglu,
+    "TensorMove": _compared_only,
 }
 
 

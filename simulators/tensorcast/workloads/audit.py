@@ -14,7 +14,6 @@ from opledger.core.case import Case
 from opledger.core.collective import OPS
 from opledger.core.errors import InputError, InvalidCase
 from opledger.core.finding import Finding, Severity
-from opledger.core.hardware import grid_of
 from opledger.core.tensors import DTYPES, TensorSpec
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
 from opledger.simulators.tensorcast.database.rows import read_sheets, rows_of
@@ -49,9 +48,7 @@ def audit(
 ) -> Audit:
     """Audits a stack's directory. Answers are held against its own rows, and against the `ledger`'s times if given."""
     tables = Tables(directory)
-    mapping = tables.mapping
-    device = str(mapping.get("device"))
-    grid = grid_of(device, mapping.get("grid_shape"))
+    mapping, grid = tables.mapping, tables.grid
     shares: dict[str, float] = defaultdict(float)
     asked: dict[str, tuple[Call, str]] = {}
     for trace in traces:
@@ -59,11 +56,7 @@ def audit(
             text = json.dumps(_question(call))
             shares[text] += share
             asked.setdefault(text, (call, trace.name))
-    job = {"task": "ask", "database": str(directory.resolve()), "device": device, "grid": list(grid)}
-    try:
-        (answers,) = simulator.run(job | {"calls": list(map(json.loads, asked))})
-    except SimulatorFailed as error:
-        raise InputError(f"TensorCast cannot read {directory}: {error}") from None
+    answers = answers_to(simulator, tables, [call for call, _ in asked.values()])
     needs: dict[str, list[Case]] = {}
     for text, (call, _) in asked.items():
         with suppress(Unanswerable):
@@ -81,6 +74,15 @@ def audit(
             what = needs[text][0] if needs.get(text) else "; ".join(map(str, call.inputs[:4]))
             faults[check, severity, call.op].append((shares[text], f"{what}, in {step}: {message}"))
     return Audit(len(traces), totals, list(_findings(faults)))
+
+
+def answers_to(simulator: Simulator, tables: Tables, calls: Sequence[Call]) -> list[dict[str, Any]]:
+    """The real reader's answer to each call: its `source`, its time in `us`, and in `detail` the reason for a miss."""
+    where = {"database": str(tables.directory.resolve()), "device": tables.mapping.get("device"), "grid": tables.grid}
+    try:
+        return list(*simulator.run({"task": "ask", **where, "calls": list(map(_question, calls))}))
+    except SimulatorFailed as error:
+        raise InputError(f"TensorCast cannot read {tables.directory}: {error}") from None
 
 
 def _judged(

@@ -237,8 +237,12 @@ def queries(directory):
     device = device_of(mapping)
     reader, grid = ProfilingDataSource(directory, device), list(device.comm_grid.grid.shape)
     folders = (directory, directory / mapping.get("communication_data_ref", "."))
+    # A re-spelled table is asked through the rows that it copies, so each of those must still come back.
+    entries = {name: entry.get("measured_as", entry) for name, entry in mapping["operator_mappings"].items()}
     for table in sorted({path.resolve() for folder in folders for path in folder.glob("*.csv")}):
-        names = operators_for(table.stem, mapping["operator_mappings"]) or [None]
+        if table.stem.startswith("respelled_"):
+            continue
+        names = operators_for(table.stem, entries) or [None]
         lines = csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines())
         for (line, cells), name in itertools.product(enumerate(lines, start=2), names):
             yield {"place": f"{table.name}:{line}", "op": name} | ask(reader, name, Row(cells, grid))

@@ -20,7 +20,6 @@ from opledger.simulators.tensorcast.lookup.tables import stack_directories
 
 pytestmark = pytest.mark.simulator
 
-COMMIT = "84fec853d6708256ca4fecf143d8b656a3a3496e"
 AVERAGE = "Average Duration(us)"
 QUICK_TABLES = {
     "Add", "AddRmsNormBias", "BatchMatMulV2", "FusedInferAttentionScore", "GatherV2", "Index", "MatMulV2", "Mul",
@@ -30,25 +29,11 @@ QUICK_TABLES = {
 
 
 @pytest.fixture(scope="session")
-def real_reader():
+def real_reader(in_simulator):
     """A function that runs real_reader.py on a stack's directory, and returns its queries."""
-    checkout, python = os.environ.get("OPLEDGER_TENSORCAST"), os.environ.get("OPLEDGER_TENSORCAST_PYTHON")
-    if not checkout:
-        pytest.skip(f"OPLEDGER_TENSORCAST does not name a checkout of msmodeling {COMMIT[:7]}, which is no package")
-    if not python:
-        pytest.skip("OPLEDGER_TENSORCAST_PYTHON does not name the simulator's interpreter; .ci/simulator-env makes one")
-    checkout = Path(checkout).resolve()
-    assert (checkout / "tensor_cast").is_dir(), f"OPLEDGER_TENSORCAST: {checkout} is not a checkout of msmodeling"
-    assert shutil.which(python), f"OPLEDGER_TENSORCAST_PYTHON: {python} is not a program"
-    if (checkout / ".git").exists():
-        head = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True).strip()
-        assert head == COMMIT, f"OPLEDGER_TENSORCAST: {checkout} is at {head[:7]}; check out {COMMIT[:7]}"
-    command = [Path(shutil.which(python)).absolute(), "-B", Path(__file__).with_name("real_reader.py")]
-    environment = os.environ | {"PYTHONPATH": str(checkout), "HF_HUB_OFFLINE": "1"}
 
     def read(directory):
-        # Not from our checkout's root, where `cli` and `tests` are also the names of msmodeling's packages.
-        ended = subprocess.run([*command, "."], cwd=directory, env=environment, capture_output=True, text=True)
+        ended = in_simulator(directory, Path(__file__).with_name("real_reader.py"), ".")
         queries = [json.loads(line) for line in ended.stdout.splitlines()]
         assert queries, ended.stderr
         assert ended.returncode == bool(faults(queries)), ended.stderr
@@ -113,7 +98,8 @@ def rewrite(table, change):
 
 
 def test_every_measured_row_comes_back_with_its_own_time(real_reader, measured, unary_kernels):
-    tables, queries = list(measured.parents[1].rglob("*.csv")), real_reader(measured)
+    tables = [path for path in measured.parents[1].rglob("*.csv") if not path.stem.startswith("respelled_")]
+    queries = real_reader(measured)
     assert {"Neg", "Tanh"} <= unary_kernels
     assert {table.stem for table in tables} == QUICK_TABLES | unary_kernels
     assert {query["place"] for query in queries} == places_in(tables)

@@ -8,8 +8,8 @@ settings:
       QuantBatchMatmulV3: {max_interpolation_dim: 1}
 
 rules:
-  # Multi-token prediction hands its indices to the device, which a serving stack does ahead of the step.
-  - {ops: prims.device_put, zero_cost: true}
+  # Multi-token prediction copies a few token ids, to the device and within it. They are free, as `aten.copy` is.
+  - {ops: [prims.device_put, aten.select_scatter], zero_cost: true}
 
 # Keys to set in the entries that a stack has already. `null` drops one.
 amended:

@@ -167,8 +167,11 @@ def test_attention_rows_of_one_shape_are_told_apart_by_their_context(store):
     }
 
 
-def test_of_attention_rows_that_pad_to_each_other_the_newer_runs_is_served(store):
-    record(store, CPU, timed(attention(4, 128), 20))
+def test_of_rival_attention_rows_that_cannot_be_respelled_the_newer_runs_is_served(store):
+    def without_batch(case):
+        return Case.of(case.kernel_type, case.inputs, case.outputs, {**case.attrs, "batch_size": None})
+
+    record(store, CPU, timed(without_batch(attention(4, 128)), 20))
     record(store, CPU, timed(attention(16, 128), 80))
     assert "attention-padding" in checks(publish(store))
     assert column(store, "FusedInferAttentionScore") == [80]

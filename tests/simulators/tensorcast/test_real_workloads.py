@@ -1,0 +1,123 @@
+"""Models' databases, put to TensorCast itself: whole steps, its optimiser, and every batch of attention."""
+
+import json
+import random
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from made_up import A3_CALIBRATED, CPU, record, timed
+from models import model
+from runs import COMMAND, PATIENT
+from simulated import CATALOGUE, attention, dense_model, latent_attention, write
+
+from opledger.core.case import Case
+from opledger.core.collective import is_collective
+from opledger.simulators.tensorcast.lookup.tables import Tables
+from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges
+from opledger.simulators.tensorcast.process.simulator import Simulator
+from opledger.simulators.tensorcast.traces import cases_of, read_trace
+from opledger.simulators.tensorcast.workloads.audit import answers_to
+from opledger.storage.location import store_at
+from opledger.tasks.publishing.publish import publish
+
+pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
+
+STEPS = Path(__file__).parents[3] / "benchmarks/tensorcast_steps.py"
+
+
+def made_up_us(case):
+    """A time that grows in a straight line with the case's work."""
+    if is_collective(case.kernel_type):
+        return 50 + case.attrs["message_bytes"] / 1e3
+    operator = CATALOGUE[case.kernel_type]
+    return 2 + operator.flops(case) / 5e4 + operator.bytes_moved(case) / 5e3
+
+
+def database_of(directory, cases, stack=CPU, ranges=True):
+    store = store_at(directory / "store")
+    record(store, stack, *(timed(case, made_up_us(case)) for case in cases))
+    if ranges:
+        save_answers_ranges(store.rules(stack))
+    publish(store)
+    return store.database / str(stack)
+
+
+def cases_in(directory, events, mapping):
+    calls = read_trace(write(directory / "trace.json", events)).calls
+    return {call: cases_of(call, mapping, CATALOGUE, "cpu", (2,)) for call in calls}
+
+
+def worst_error(directory, opledger, measured, asked, ranges=True):
+    """The largest error of the real reader's answers to `asked`, from made-up times for `measured`."""
+    mapping = opledger("mapping", "--stack", CPU, "--json").json
+    rows = {case for own in cases_in(directory, measured, mapping).values() for case in own}
+    needs = {call: own for call, own in cases_in(directory, asked, mapping).items() if own}
+    answers = answers_to(Simulator.find(), Tables(database_of(directory, rows, ranges=ranges)), list(needs))
+    pairs = zip(answers, needs.values(), strict=True)
+    return max((abs(answer["us"] / sum(map(made_up_us, own)) - 1), str(own), answer["source"]) for answer, own in pairs)
+
+
+@pytest.mark.parametrize("step", [attention, latent_attention])
+def test_every_batch_and_prompt_gets_its_own_attention_time(opledger, tmp_path, step):
+    batches, lengths, draw = (1, 2, 4, 8, 16, 32, 64, 128), (512, 768, 1024), random.Random(0).randint
+    measured = [step(batch, new, length) for batch in batches for length in lengths for new in (1, 2)]
+    measured += [step(batch, length, 0) for batch in (1, 2, 4) for length in (16, 24, 32, 48, 64, 96, 128, 192)]
+    asked = [step(batch, new, draw(512, 1024)) for batch in range(1, 129) for new in (1, 2)]
+    asked += [step(batch, length, 0) for batch in (1, 2, 3, 4) for length in (*range(16, 70), *range(70, 193, 7))]
+
+    assert worst_error(tmp_path, opledger, measured, asked) < (0.015,)
+
+
+def test_batch_16_and_batch_1_of_two_traces_get_their_own_times(opledger, tmp_path):
+    steps = [*dense_model(1, 1, 512), *dense_model(16, 1, 512)]
+    assert worst_error(tmp_path, opledger, steps, steps, ranges=False) < (0.001,)
+
+
+def test_fused_operators_interpolate_between_the_rows_of_two_traces(opledger, tmp_path):
+    def fused(requests):
+        names = ("add_rms_norm2", "swiglu", "reshape_and_cache", "apply_rope", "index")
+        return [event for event in dense_model(requests, 1, 512) if event["name"].split(".")[1] in names]
+
+    assert worst_error(tmp_path, opledger, [*fused(5), *fused(12)], [*fused(7), *fused(11)], ranges=False) < (0.001,)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stack", "options"),
+    [
+        ("moe", CPU, "--tp 2"),
+        ("mla", CPU, "--tp 1 --dp 2"),
+        ("mla", A3_CALIBRATED, "--tp 2 --ep 2 --quantization w8a8 --mtp 1"),
+    ],
+)
+def test_a_models_plan_leaves_the_real_reader_nothing_to_guess(opledger, tmp_path, kind, stack, options):
+    workload = ("--model", model(tmp_path, kind), "--batch", "1-20", "--context", "100-700", *options.split())
+    plan = opledger("plan", "--stack", stack, *workload, "--json").json
+    cases = [Case.from_json(case | {"attrs": json.dumps(case["attrs"])}) for case in plan["cases"]]
+
+    verified = opledger("verify", database_of(tmp_path, cases, stack), *workload, "--json").json
+
+    assert plan["unsupported"] == []
+    assert [finding for finding in verified["findings"] if finding["severity"] != "info"] == []
+    assert verified["audit"]["guessed_share"] == 0 < verified["audit"]["interpolated_share"]
+
+
+def test_one_command_gives_a_database_from_which_the_optimiser_prices_every_candidate(in_simulator, prefect, tmp_path):
+    config = {"clusters": {"test": {"device": "cpu"}}, "measure": PATIENT, "history": {"check": False}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (model(tmp_path) / "config.json").chmod(0o664)
+    command = [*COMMAND, "run", "--config", "config.yaml", "--model", "dense", "--tp", "1,2", "--batch", "1-20"]
+    ended = subprocess.run([*command, "--context", "128-256", "--json"], cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    run = json.loads(ended.stdout)
+
+    _, _, *arguments = shlex.split(*run["optimiser"])
+    optimised = in_simulator(tmp_path, STEPS, "optimiser", "lookups.jsonl", *arguments, "--jobs", "2")
+
+    assert optimised.returncode == 0, optimised.stderr
+    assert "TP=2" in optimised.stdout
+    sources = {json.loads(line)["source"] for line in (tmp_path / "lookups.jsonl").read_text().splitlines()}
+    assert sources == {"measured", "interpolated"}
+    assert run["audit"]["guessed_share"] == 0

@@ -1,0 +1,80 @@
+"""Small models' directories, and a stand-in for the simulator that would build them."""
+
+import json
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+_COMMON = {
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 2,
+    "hidden_size": 192,
+    "intermediate_size": 640,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 1000,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2, "norm_topk_prob": True}
+CONFIGS = {
+    "dense": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 64},
+    "moe": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 64, "num_experts": 8}
+    | _EXPERTS,
+    "mla": {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_key_value_heads": 4}
+    | {"q_lora_rank": 96, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
+    | _EXPERTS,
+}
+
+
+def model(parent, kind="dense", name=None, **changes):
+    directory = parent / (name or kind)
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "config.json").write_text(json.dumps(_COMMON | CONFIGS[kind] | changes))
+    return directory
+
+
+@dataclass
+class StandIn:
+    checkout: Path
+    python: Path
+
+    def install(self, torch="2.10.0"):
+        script = Path(__file__).parent / "stand_ins/tensorcast.py"
+        # It runs through -c, since the stand-ins' own directory on the path would hide the real torch_npu and others.
+        program = f"import runpy, sys; sys.path.append({str(script.parents[1])!r}); "
+        program += f"runpy.run_path({str(script)!r}, run_name='__main__')"
+        run = shlex.join([sys.executable, "-c", program])
+        self.python.write_text(f'#!/bin/sh\n[ "$1" = -c ] && echo {torch} 5.13.1 || exec {run} "$@"\n')
+        self.python.chmod(0o755)
+
+    def answers(self, **by_operator):
+        """Each keyword is a `tensor_cast` operator, and its value the source and the time of every answer."""
+        answers = {f"tensor_cast.{name}.default": answer for name, answer in by_operator.items()}
+        (self.checkout / "answers.json").write_text(json.dumps(answers))
+
+    def jobs(self):
+        """The tasks that were started since this was last called."""
+        log = self.checkout / "jobs.log"
+        tasks = log.read_text().split() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return sorted(set(tasks))
+
+
+@pytest.fixture
+def tensorcast(tmp_path, monkeypatch):
+    stand_in = StandIn(tmp_path / "msmodeling", tmp_path / "simulator-python")
+    reader = stand_in.checkout / "tensor_cast/performance_model/profiling_database/interpolating_data_source.py"
+    reader.parent.mkdir(parents=True)
+    reader.touch()
+    stand_in.install()
+    stand_in.answers()
+    monkeypatch.setenv("OPLEDGER_TENSORCAST", str(stand_in.checkout))
+    monkeypatch.setenv("OPLEDGER_TENSORCAST_PYTHON", str(stand_in.python))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return stand_in
