@@ -110,7 +110,7 @@ def verify(
 
     findings = verify_tree(directory)
     settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    if not (model or trace or any(settings)):
+    if not (config or model or trace or any(settings)):
         return report_findings(findings, as_json)
     from opledger.tasks.running.audit import audit_database
 

@@ -12,6 +12,7 @@ import typer
 from opledger.cli.options import ConfigOption, JsonOption
 from opledger.cli.output import log, out, print_json
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 
 if TYPE_CHECKING:
     from opledger.tasks.nightly.setup import Setup
@@ -97,7 +98,7 @@ def serve(
     from opledger.flows.serve import Services
 
     setup = _setup(config, store)
-    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser().absolute() / "opledger-serve"
+    home = user_path(os.environ.get("PREFECT_HOME", "~/.prefect")).absolute() / "opledger-serve"
     # A background job starts with SIGINT ignored. Workers stop by sending it to themselves, so they must not inherit
     # that.
     for each in (signal.SIGINT, signal.SIGTERM):

@@ -1,12 +1,12 @@
 """A workload as people write it, in the configuration or as options. docs/workloads.md describes each key."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator, ValidationError, model_validator
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
 from opledger.documents.strict_yaml import Schema, suggest
 
@@ -79,5 +79,5 @@ class WorkloadSettings(Schema):
 
     def workload(self, name: str) -> ModelWorkload:
         sizes = (self.tp, self.dp, self.ep, self.mtp, self.batch, self.context)
-        directory = Path(self.model).expanduser()
+        directory = user_path(self.model)
         return ModelWorkload(name, directory, *sizes, tuple(self.phase), self.quantization, self.max_batched_tokens)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.storage.store import Store
 
 _S3_URL = re.compile(r"s3://[\w.-]{3,255}(/(?!\.\.?(/|$))[\w.+=, -]+)*")
@@ -30,7 +31,7 @@ def checked_location(location: str | Path) -> str:
         raise InputError("the store's location is empty; name a directory or s3://BUCKET/PREFIX")
     # pathlib turns s3://bucket into s3:/bucket, which must not become a directory.
     if "://" not in text and not text.lower().startswith("s3:"):
-        return str(Path(text).expanduser().absolute())
+        return str(user_path(text).absolute())
     if re.search(r"[@?#]|://.*:", text):
         raise InputError(
             "a store's URL must not hold credentials, options or a server's address; "

@@ -13,6 +13,7 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.core.stack import DeviceKind, Stack, is_safe_name
 from opledger.documents.durations import Duration
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
@@ -263,10 +264,10 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         "work_pool": cluster.work_pool or f"opledger-{name}",
     }
     workloads = {
-        key: each.model_copy(update={"model": str(base / Path(each.model).expanduser())})
+        key: each.model_copy(update={"model": str(base / user_path(each.model))})
         for key, each in config.workloads.items()
     }
-    checkout = config.tensorcast.path and str(base / Path(config.tensorcast.path).expanduser())
+    checkout = config.tensorcast.path and str(base / user_path(config.tensorcast.path))
     simulator = TensorCast(path=checkout, python=_program(base, config.tensorcast.python))
     complete = cluster.model_copy(update=filled)
     target = ClusterConfig(name, complete, config.keep, config.history, document, workloads, simulator)
@@ -290,7 +291,7 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
 
 def _program(base: Path, name: str | None) -> str | None:
     """A path counts from `base`, and a bare name is left to be found on PATH."""
-    return str(base / Path(name).expanduser()) if name and "/" in name else name
+    return str(base / user_path(name)) if name and "/" in name else name
 
 
 def is_suite_path(name: str) -> bool:

@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from opledger.core.errors import OpledgerError
+from opledger.core.paths import user_path
 from opledger.storage.files import writing
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.remote.head import BucketSnapshots, Head
@@ -29,7 +30,7 @@ class SharedStore(Store):
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket(url)
-        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser().absolute()
+        state = user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").absolute()
         # Two servers may each have a bucket of this name.
         name = f"{url.split('/')[2]}-{hashlib.sha256(self._bucket.identity.encode()).hexdigest()[:10]}"
         super().__init__(state / "opledger" / name)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.simulators.tensorcast.lookup.tables import stack_directories
 from opledger.storage import snapshots
 from opledger.storage.store import Store
@@ -22,7 +23,7 @@ class Side:
     one_stack: bool
 
     def describe(self, stack: str | None) -> str:
-        if stack and self.stacks[stack] == Path(self.origin).expanduser().resolve():
+        if stack and self.stacks[stack] == user_path(self.origin).resolve():
             return self.origin
         return f"{stack or 'no such stack'} in {self.origin}"
 
@@ -39,8 +40,8 @@ class Side:
 
 
 def side_named(text: str, store: Store) -> Side:
-    if Path(text).expanduser().is_dir():
-        stacks = stack_directories(Path(text).expanduser())
+    if user_path(text).is_dir():
+        stacks = stack_directories(user_path(text))
         return Side(text, stacks, one_stack=len(stacks) == 1)
     names = snapshot_names(store)
     if not names:

@@ -12,6 +12,7 @@ from pathlib import Path
 from opledger.collectors.launch.hosts import HostError
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
+from opledger.core.paths import user_path
 from opledger.core.stack import Stack, is_safe_name
 from opledger.storage import snapshots
 from opledger.storage.location import checked_location, is_url, store_at
@@ -44,7 +45,7 @@ class Setup:
         configuration = Configuration.load(path)
         location = store or configuration.config.nightly.store
         if not store and not is_url(checked_location(location)):
-            location = str(path.parent / Path(location).expanduser())
+            location = str(path.parent / user_path(location))
         return cls(path, configuration, checked_location(location))
 
     def to_environment(self) -> dict[str, str]:
@@ -66,7 +67,7 @@ class Setup:
 
     def beside(self, name: str) -> str:
         """Resolves a path against the configuration file's directory, because flow runs start in a temporary one."""
-        return str(self.path.parent / Path(name).expanduser())
+        return str(self.path.parent / user_path(name))
 
     def suite(self, name: str) -> str:
         return self.beside(name) if is_suite_path(name) else name

@@ -14,6 +14,7 @@ from opledger.core.finding import Finding
 from opledger.core.groups import group_for, group_sizes, nearest_group
 from opledger.core.stack import Stack
 from opledger.core.workload import Layout
+from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
 from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of, read_trace
@@ -140,10 +141,11 @@ def _shadows(
     plan: Plan, mapping: dict[str, Any], catalogue: Catalogue, store: Store, stack: Stack
 ) -> Iterator[Finding]:
     """Holds the cases that the simulator will ask for against the plan's others, and against those measured before."""
-    rows = publishable(store, stack).select([*CASE_COLUMNS, "source"]).to_pylist()
-    earlier = (Case.from_json(row) for row in rows if row["source"] == "microbench")
+    rows = publishable(store, stack).select([*CASE_COLUMNS, "source"])
+    earlier = (Case.from_json(row) for row in rows.to_pylist() if row["source"] == "microbench")
     asked = [planned.case for planned in plan.cases if planned.share]
-    return shadow_findings(asked, [*(planned.case for planned in plan.cases), *earlier], mapping, catalogue)
+    others = [*(planned.case for planned in plan.cases), *earlier]
+    return shadow_findings(asked, others, foreign_kernels(mapping, rows), mapping, catalogue)
 
 
 def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import BYTE_GRID, KERNEL_TYPES
 from opledger.core.errors import InputError, InvalidCase
+from opledger.core.paths import user_path
 from opledger.core.tensors import dtype_name, parse_specs
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema, suggest
 from opledger.simulators.tensorcast.traces import Trace, read_trace, resized
@@ -164,7 +165,7 @@ class Suite:
         return cls(document, content)
 
     def beside(self, name: str) -> Path:
-        return self.document.path.absolute().parent / Path(name).expanduser()
+        return self.document.path.absolute().parent / user_path(name)
 
     @property
     def plugins(self) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.storage import snapshots
@@ -35,7 +36,7 @@ class Pulled:
 
 def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None) -> Pulled:
     """Makes `directory` a link to a verified copy, which lies in a hidden directory beside it."""
-    directory = directory.expanduser().absolute()
+    directory = user_path(directory).absolute()
     copies = directory.parent / f".{directory.name}.opledger"
     _require_ours(directory, copies, stack)
     location = checked_location(store)

@@ -15,7 +15,7 @@ from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack
 from opledger.core.workload import Layout
 from opledger.simulators.tensorcast.lookup.tables import Tables
-from opledger.simulators.tensorcast.process.simulator import Simulator
+from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
 from opledger.simulators.tensorcast.traces import Trace
 from opledger.simulators.tensorcast.workloads.audit import askable, audit
 from opledger.simulators.tensorcast.workloads.optimiser import Rates, device_script, optimiser_command
@@ -39,7 +39,7 @@ _MOST_TRACES = 24
 
 @dataclass(frozen=True)
 class Ending:
-    """`audit` is None if there was nothing to audit, or no simulator. `optimiser` has a command for each model."""
+    """`audit` is None if there was nothing to audit, or no simulator. `optimiser` has the models' commands."""
 
     audit: dict[str, Any] | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -74,7 +74,7 @@ def audit_stack(
 ) -> Ending:
     """Audits the stack's published database against the ledger. A simulator that cannot be run is only a warning."""
     if not steps:
-        return Ending()
+        return Ending(findings=_unaskable(workload))
     log.info("auditing %d steps in TensorCast", len(steps))
     rows = publishable(store, stack).select([*CASE_COLUMNS, "source", "median_us"]).to_pylist()
     # A collective is published with its dispatch overhead and from a pool of stacks, so its table is the reference.
@@ -82,9 +82,16 @@ def audit_stack(
     times = [(Case.from_json(row), row["median_us"]) for row in measured]
     try:
         result = audit(simulator_of(target), store.database / str(stack), steps, workload.catalogue, times)
+    except SimulatorFailed as error:
+        return Ending(findings=[Finding("reader-crash", "error", str(error), str(stack))])
     except InputError as error:
         return _not_audited(error, stack)
-    return Ending(result.to_json(), result.findings)
+    return Ending(result.to_json(), [*result.findings, *_unaskable(workload)])
+
+
+def _unaskable(workload: Workload) -> list[Finding]:
+    message = "was not audited, because it lacks the whole calls: it holds only queries, or lengths are cut short"
+    return [Finding("audit", "warning", message, trace.name) for trace in workload.traces if not askable(trace)]
 
 
 def audit_configured(
@@ -119,11 +126,14 @@ def audit_database(directory: Path, config: Path | None, traces: Sequence[str], 
     if not steps:
         raise InputError("there is no step to audit: no layout fits the grid, or the traces lack the whole calls")
     result = audit(simulator, tables.directory, steps, workload.catalogue)
-    return Ending(result.to_json(), [*findings, *result.findings])
+    return Ending(result.to_json(), [*findings, *result.findings, *_unaskable(workload)])
 
 
 def optimiser_commands(store: Store, shape: ClusterShape, workload: Workload) -> Iterator[str]:
-    """Each model's command. It reads the model and the device from files that are written here, in the store."""
+    """A command for each model and number of devices, since the optimiser compares the layouts of one number.
+
+    It reads the model and the device from files that are written here, in the store.
+    """
     stack, directory = shape.stack, store.root.resolve() / "tensorcast"
     for model in workload.models:
         simulated, script = model.simulated, None
@@ -132,7 +142,9 @@ def optimiser_commands(store: Store, shape: ClusterShape, workload: Workload) ->
         if stack.device not in simulated.device_memory:
             script = _write_device_script(directory, store, shape)
         paths = (simulated.config.copy_to(directory / f"model-{simulated.config.digest}"), _database(store, stack))
-        yield optimiser_command(model.workload, simulated, layouts, stack.device, paths, script)
+        for devices in sorted({layout.devices for layout in layouts}, reverse=True):
+            alike = [layout for layout in layouts if layout.devices == devices]
+            yield optimiser_command(model.workload, simulated, alike, stack.device, paths, script)
 
 
 def _database(store: Store, stack: Stack) -> Path:

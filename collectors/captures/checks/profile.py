@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from opledger.collectors.captures.batch import TEXT_COLUMNS
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
@@ -138,7 +139,7 @@ def load_profiles(expect: str, given: Mapping[str, str]) -> list[Profile]:
 def _locate(name: str, folder: Path) -> Path:
     if name in built_in_names():
         return BUILT_IN / f"{name}.yaml"
-    path = folder / Path(name).expanduser()
+    path = folder / user_path(name)
     if not path.exists():
         raise InputError(f"profile {name} is neither a file nor built in; {suggest(name, built_in_names())}")
     return path

@@ -1,6 +1,6 @@
 """A stack's operator tables as they are published: the measured rows, and their re-spelled copies."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,35 +11,82 @@ from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.finding import Finding
 from opledger.core.tensors import to_cells
 from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_COLUMNS, attribute_column, kernel_tables
-from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, MEDIAN
+from opledger.simulators.tensorcast.mapping.generate import kernels_of
+from opledger.simulators.tensorcast.mapping.respelled import (
+    COPY,
+    DECLARATION,
+    MEASURED,
+    MEASURED_AS,
+    MEDIAN,
+    TOTAL,
+    WITHHELD,
+)
 from opledger.simulators.tensorcast.matching.keys import asked_spelling, readable
 from opledger.simulators.tensorcast.respelling import attention
 from opledger.simulators.tensorcast.respelling.operators import Spelled, Spelling, confused
-from opledger.simulators.tensorcast.respelling.plan import KERNELS, Respelling, respelling_of
+from opledger.simulators.tensorcast.respelling.plan import COPIED_SHAPES, Respelling, respelling_of
 from opledger.storage.columns import with_columns
+
+_SAME_TOKENS = "the simulator asks for MLA by its tokens alone; give each number of predicted tokens a store of its own"
+_NO_BATCH = "they would shadow the measured range, and cannot join it without a known batch of equal requests"
 
 
 def respelling_for(mapping: Mapping[str, Any], rows: pa.Table) -> Respelling:
     """What to re-spell of a stack's publishable rows."""
-    rows = rows.select([*CASE_COLUMNS, "source"]).filter(pc.is_in(rows["kernel_type"], pa.array(sorted(KERNELS))))
-    ours = ("microbench", "database") if mapping.get("adopted_from") == "opledger" else ("microbench",)
-    cases, foreign = defaultdict(list), set()
-    for row in rows.filter(readable(rows["input_shapes"])).to_pylist():
-        cases[row["kernel_type"]].append(Case.from_json(row))
-        if row["source"] not in ours:
-            foreign.add(row["kernel_type"])
-    return respelling_of(mapping, cases, foreign)
+    rows = rows.select([*CASE_COLUMNS, "source"])
+    cases = {}
+    for kernel in COPIED_SHAPES.keys() & pc.unique(rows["kernel_type"]).to_pylist():
+        own = _copyable(rows.filter(pc.equal(rows["kernel_type"], kernel)), kernel)
+        cases[kernel] = list(map(Case.from_json, own.filter(readable(own["input_shapes"])).to_pylist()))
+    return respelling_of(mapping, cases, foreign_kernels(mapping, rows))
+
+
+def foreign_kernels(mapping: Mapping[str, Any], rows: pa.Table) -> set[str]:
+    """The kernels with rows that opledger did not measure, in this store or in one whose database was imported."""
+    ours = ["microbench", "database"] if mapping.get("adopted_from") == "opledger" else ["microbench"]
+    theirs = pc.invert(pc.is_in(rows["source"], pa.array(ours)))
+    return set(pc.unique(rows["kernel_type"].filter(theirs)).to_pylist())
+
+
+def _copyable(rows: pa.Table, kernel: str) -> pa.Table:
+    return rows.filter(pc.match_substring_regex(rows["input_shapes"], COPIED_SHAPES[kernel]))
 
 
 def published_tables(
     rows: pa.Table, respelling: Respelling, findings: list[Finding]
 ) -> Iterator[tuple[str, pa.Table, int]]:
-    """The name of each table of a stack's operators, the table, and how many of its rows are measurements."""
+    """The name of each table of a stack's operators, the table, and how many of its rows are measurements.
+
+    It completes the mapping with what `verify` needs: the total of each table's copies, and what was withheld.
+    """
+    mapping, own = respelling.mapping, list[Finding]()
+    for name, table, measured in _tables(rows, respelling, own):
+        if name in mapping.get(DECLARATION, ()):
+            mapping[DECLARATION][name][TOTAL] = round(_total_us(table), 3)
+        yield name, table, measured
+    findings += own
+    # Another writer's rivals are that database's fault, which `verify` finds there.
+    faults = {"shadowed"} | ({"attention-padding"} if attention.KERNEL not in foreign_kernels(mapping, rows) else set())
+    if withheld := [f"{each.place}: {each.message}" for each in own if each.check in faults]:
+        mapping[WITHHELD] = withheld
+
+
+def _total_us(table: pa.Table) -> float:
+    copies = table.filter(table[COPY].is_valid()) if COPY in table.column_names else table.slice(0, 0)
+    columns = ((copies, AVERAGE), (copies, MEDIAN), (table, MEASURED))
+    return sum(pc.sum(part[name]).as_py() or 0.0 for part, name in columns if name in part.column_names)
+
+
+def _tables(rows: pa.Table, respelling: Respelling, findings: list[Finding]) -> Iterator[tuple[str, pa.Table, int]]:
+    counts: Counter[str] = Counter()
     times: dict[str, list[tuple[Case, float]]] = {}
     in_place = {spelling.table: spelling for spelling in respelling.spellings if spelling.in_place}
+    sources = {kernel for spelling in respelling.spellings for kernel in spelling.sources}
+    sources |= {attention.KERNEL} if respelling.families else set()
     for kernel, selected, table in kernel_tables(rows, respelling.mapping, findings):
-        if kernel in KERNELS:
-            times[kernel] = _times_of(selected)
+        counts[kernel] = len(_copyable(selected, kernel) if kernel in COPIED_SHAPES else selected)
+        if kernel in sources:
+            times[kernel] = _times_of(_copyable(selected, kernel))
         if kernel == attention.KERNEL and respelling.families:
             table = _with_attention_copies(table, times[kernel], respelling, findings)
         if kernel in in_place:
@@ -49,6 +96,22 @@ def published_tables(
     for spelling in (spelling for spelling in respelling.spellings if not spelling.in_place):
         own = dict(timed for kernel in spelling.sources for timed in times.get(kernel, ()))
         yield spelling.table, _copy_table(spelling, own, findings), 0
+    findings += _cut_off(respelling, counts, times)
+
+
+def _cut_off(
+    respelling: Respelling, counts: Mapping[str, int], times: Mapping[str, list[tuple[Case, float]]]
+) -> Iterator[Finding]:
+    """Warns of the rows that an operator asked for before it was sent to copies, and that have none."""
+    cases = {kernel: [case for case, _ in own] for kernel, own in times.items()}
+    copied = {each.case for spelling in respelling.spellings for each in spelling.spelled(cases)}
+    left = Counter(counts) - Counter(case.kernel_type for case in copied)
+    entries = respelling.mapping["operator_mappings"]
+    ops = (op for each in respelling.spellings if not (each.alternate or each.shapes) for op in each.ops)
+    lost = {kernel: op for op in ops for kernel in kernels_of(entries.get(op, {}).get(MEASURED_AS, {})) if left[kernel]}
+    for kernel, op in lost.items():
+        message = f"{left[kernel]} rows no longer answer {op}, which is sent to copies that they cannot join"
+        yield Finding("unanswered", "warning", message, f"{kernel}.csv")
 
 
 def _times_of(rows: pa.Table) -> list[tuple[Case, float]]:
@@ -59,7 +122,9 @@ def _times_of(rows: pa.Table) -> list[tuple[Case, float]]:
 
 def _copy_table(spelling: Spelling, times: Mapping[Case, float], findings: list[Finding]) -> pa.Table:
     """A spelling's table, from the times of the published rows of its kernels."""
-    spelled = list(spelling.spell(list(times)))
+    spelled = spelling.spelled(
+        {kernel: [case for case in times if case.kernel_type == kernel] for kernel in spelling.sources}
+    )
     unclear = confused(spelled)
     if unclear and not spelling.pooled:
         message = (
@@ -69,7 +134,7 @@ def _copy_table(spelling: Spelling, times: Mapping[Case, float], findings: list[
         findings.append(Finding("shadowed", "warning", message, f"{spelling.table}.csv"))
         mixed_up = {each.seen for each in unclear}
         spelled = [each for each in spelled if each.seen not in mixed_up]
-    column = AVERAGE if spelling.exact and not unclear else MEDIAN
+    column = AVERAGE if spelling.exact else MEDIAN
     # Of rows that are spelled alike, the first kernel's and then the largest comes first, and it alone is copied.
     distinct = {(*each.inputs, *each.outputs): each for each in reversed(spelled)}
     # A smaller row answers the sizes that it pads to, so each must follow those that it would shadow.
@@ -111,20 +176,20 @@ def _with_attention_copies(
     """
     copied: dict[attention.Point, float] = {}
     hidden, lost = [], []
-    for case, us in times:
-        point = attention.point_of(case)
+    points = [attention.point_of(case) for case, _ in times]
+    mixed_up = attention.indistinct(filter(None, points))
+    for (case, us), point, source in zip(times, points, table["Source"].to_pylist(), strict=True):
         hide = attention.family_of(case) in respelling.families and (point is not None or respelling.answers_ranges)
         hidden.append(hide)
-        if hide and point:
+        if hide and point and point not in mixed_up:
             copied.setdefault(point, us)
         elif hide:
-            lost.append(case)
-    if lost:
-        message = (
-            f"{len(lost)} rows, such as {lost[0]}, no longer answer: they would shadow the measured range, and cannot "
-            "join it without a known batch of equal requests"
-        )
-        findings.append(Finding("attention-padding", "warning", message, f"{attention.KERNEL}.csv"))
+            lost.append(("shadowed" if source == "microbench" else "unanswered", bool(point), case))
+    for (check, has_point), count in Counter(each[:2] for each in lost).items():
+        example = next(case for *kind, case in lost if kind == [check, has_point])
+        why = _SAME_TOKENS if has_point else _NO_BATCH
+        message = f"{count} rows, such as {example}, do not answer: {why}"
+        findings.append(Finding(check, "warning", message, f"{attention.KERNEL}.csv"))
     return _with_copies(table, times, hidden, pa.Table.from_pylist(list(_attention_records(copied))))
 
 

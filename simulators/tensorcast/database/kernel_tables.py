@@ -40,7 +40,8 @@ def kernel_tables(
     rows = _filed(rows, as_measured(mapping))
     lookups = {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}
     for lookup in lookups:
-        selection = Selection(rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels))), lookup)
+        candidates = rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels)))
+        selection = Selection(candidates, lookup, bool(mapping.get("answers_ranges")))
         findings += (*selection.findings, *_unlike_alternates(selection.candidates, lookup))
         for kernel in lookup.kernels:
             own = selection.rows.filter(pc.equal(selection.rows["table"], kernel))

@@ -19,7 +19,7 @@ from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import Document, Schema
 from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_COLUMNS, PROFILING_AVERAGE
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
-from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, copy_tables
+from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, MEDIAN, copy_tables
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
 from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
 
@@ -41,6 +41,7 @@ class _Respelled(Schema):
     model_config = ConfigDict(extra="allow")
 
     sources: list[str] = Field(alias="from")
+    total_us: float | None = None
 
 
 class _MappingFile(Schema):
@@ -55,6 +56,7 @@ class _MappingFile(Schema):
     interpolation_policy: Policy | None = None
     dispatch_overhead_us: Overheads | None = None
     respelled: dict[str, _Respelled] | None = None
+    withheld: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Sheet:
 
     `latency` is the time in microseconds that the simulator takes from each row, or NaN if the row has none.
     `preference` is the index in DURATIONS of the column that it comes from. Among equal rows, the lowest wins.
-    `respelled` marks the rows that answer only through copies. The copies themselves are left out of the sheet.
+    `respelled` marks the rows that answer only through copies. The copies themselves are left out of the sheet,
+    and `copied_us` has their times.
     """
 
     path: Path
@@ -96,6 +99,7 @@ class Sheet:
     latency: np.ndarray
     preference: np.ndarray
     respelled: np.ndarray
+    copied_us: np.ndarray
 
     @classmethod
     def read(cls, path: Path) -> "Sheet":
@@ -117,7 +121,9 @@ class Sheet:
                 f"{path} has no column {absent[0]!r}: the simulator needs the exact names, separated by commas, "
                 f"on the first line, which here starts with {cells.columns[0][:60]!r}"
             )
+        copied_us = np.zeros(0)
         if COPY in cells:
+            copied_us = np.fmax(numbers(cells, AVERAGE), numbers(cells, MEDIAN))[cells[COPY] != ""]
             cells = cells[cells[COPY] == ""].reset_index(drop=True)
         times = np.column_stack([numbers(cells, name) for name in DURATIONS])
         respelled = (numbers(cells, MEASURED) > 0) & ~(times > 0).any(axis=1)
@@ -125,7 +131,7 @@ class Sheet:
         usable = np.isfinite(times) & (times > 0)
         preference = usable.argmax(axis=1)
         latency = np.where(usable.any(axis=1), times[np.arange(len(cells)), preference], np.nan)
-        return cls(path, cells, latency, preference, respelled)
+        return cls(path, cells, latency, preference, respelled, copied_us)
 
     def place(self, row: int) -> str:
         """The file and line of a row. Rows count from 0, and line 1 is the header."""

@@ -12,6 +12,7 @@ from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.finding import Finding, Severity
 from opledger.core.measurement import SOURCES
 from opledger.simulators.tensorcast.matching.keys import (
+    SHARED_WORK,
     Keys,
     Lookup,
     asked_spelling,
@@ -38,11 +39,13 @@ class Selection:
     table      the kernel whose CSV the row goes into
     average    the value for `Average Duration(us)`, or null
     profile    the position in `candidates` of the whole-model timing of the same call, or null
+
+    With `ranges`, it is a fault if a measurement gives way to one of different work.
     """
 
-    def __init__(self, candidates: pa.Table, lookup: Lookup) -> None:
+    def __init__(self, candidates: pa.Table, lookup: Lookup, ranges: bool = False) -> None:
         self.findings: list[Finding] = []
-        self._lookup = lookup
+        self._lookup, self._ranges = lookup, ranges
         unusable = ~readable(candidates[f"{lookup.side}_shapes"]) | ~readable(candidates["input_shapes"])
         self._report(candidates, unusable, "unmatchable", "info", "have no shape for the simulator to match")
         unkeyed = lacks_attributes(candidates, lookup)
@@ -79,6 +82,11 @@ class Selection:
         timings = order[(same_call & profiled)[order]][::-1]
         profile[winner[timings]] = timings
         self._report(rows, ~(copy | same_call), "same-key", "info", "are not told apart from a published row")
+        if self._ranges:
+            work = np.maximum(rows["bytes_moved"].to_numpy(), 1)
+            unlike = np.maximum(work / work[winner], work[winner] / work) > SHARED_WORK
+            message = "get the time of a row of different work; give their models a store each"
+            self._report(rows, unlike & (source == SOURCES.index("microbench")), "shadowed", "warning", message)
         kept = copy & ~self._attention_losers(own)[winner]
 
         chosen = order[kept[order]]

@@ -11,11 +11,11 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import grid_of
+from opledger.simulators.tensorcast.database.copy_checks import copy_findings
 from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
-from opledger.simulators.tensorcast.database.rows import rows_of
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
-from opledger.simulators.tensorcast.mapping.respelled import as_measured, copy_tables
+from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.mapping.rules.contract import is_generated
 from opledger.simulators.tensorcast.matching.keys import (
     ASKED_DTYPES,
@@ -31,7 +31,6 @@ from opledger.simulators.tensorcast.matching.keys import (
     transposed_first,
 )
 from opledger.simulators.tensorcast.matching.padding import passed_over
-from opledger.simulators.tensorcast.respelling import attention
 from opledger.storage import snapshots
 from opledger.storage.columns import Flags, flags, mapped, run_starts, with_columns
 
@@ -74,28 +73,8 @@ def verify(directory: Path) -> Iterator[Finding]:
         yield from _collective_findings(sheets[kernel], grid)
     for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets if not is_collective(kernel)}:
         yield from _kernel_findings([sheets[kernel] for kernel in lookup.kernels if kernel in sheets], lookup)
-    for table in sorted(copy_tables(database.mapping)):
-        if not (directory / f"{table}.csv").is_file():
-            yield Finding(
-                "file", "error", "is missing, and the mapping sends queries to it", f"{directory / table}.csv"
-            )
-    if attention.KERNEL in sheets:
-        yield from _shadowed_copies(sheets[attention.KERNEL])
+    yield from copy_findings(database, sheets)
     yield from coverage_findings(as_measured(database.mapping), sheets, place)
-
-
-def _shadowed_copies(sheet: Sheet) -> Iterator[Finding]:
-    """Rows that the exact look-up still sees in a re-spelled family. It would take them before any copy."""
-    if not sheet.respelled.any():
-        return
-    cases = {row.position: row.case for row in rows_of(sheet, ()) if not row.fault}
-    families = {attention.family_of(case) for position, case in cases.items() if sheet.respelled[position]}
-    exact = ~np.isnan(sheet.latency) & ~sheet.respelled
-    for position in np.flatnonzero(exact).tolist():
-        point = attention.point_of(cases[position]) if position in cases else None
-        exact[position] = point is not None and point.family in families
-    message = "answers before the re-spelled rows of its family, for every token count that it pads to or from"
-    yield from _each(sheet, exact, "attention-padding", "error", message)
 
 
 def _checksum_findings(path: Path) -> Iterator[Finding]:

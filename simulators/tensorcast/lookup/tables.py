@@ -4,6 +4,7 @@ from pathlib import Path
 
 from opledger.core.errors import InputError
 from opledger.core.hardware import grid_of
+from opledger.core.paths import user_path
 from opledger.core.stack import DeviceKind, Stack
 from opledger.documents.strict_yaml import suggest
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
@@ -35,7 +36,7 @@ class Tables:
 
     @classmethod
     def at(cls, path: Path) -> "Tables":
-        stacks = stack_directories(path.expanduser())
+        stacks = stack_directories(user_path(path))
         if len(stacks) > 1:
             raise InputError(f"{path} holds {len(stacks)} stacks; name one of {', '.join(stacks)}")
         return cls(*stacks.values())
@@ -44,9 +45,8 @@ class Tables:
     def kind(self) -> DeviceKind:
         """A database without our provenance comes from msmodeling's tools, which measure on Ascend alone."""
         provenance = self.mapping.get("provenance")
-        return (
-            Stack.parse(provenance["stack"]).kind if isinstance(provenance, dict) and "stack" in provenance else "npu"
-        )
+        stack = provenance.get("stack") if isinstance(provenance, dict) else None
+        return "npu" if stack is None else Stack.parse(str(stack)).kind
 
     @property
     def grid(self) -> tuple[int, ...]:

@@ -19,6 +19,9 @@ from opledger.storage.columns import Flags, Integers, codes, distinct, flags, ma
 
 # The only dtypes that the simulator asks for. It asks for float16 tensors as DT_BF16.
 ASKED_DTYPES = ("DT_BF16", "FLOAT", "INT8", "INT32", "INT64", "BOOL")
+# Cases that the simulator cannot tell apart may share a row if the bytes that they move are within this ratio. It
+# admits an elementwise operator with and without a broadcast input.
+SHARED_WORK = 1.6
 
 # The simulator's own source treats the kernel names below specially. These are facts about the simulator, not about
 # the kernels: a new kernel, or a subclass under another name, gets none of this treatment.

@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,7 @@ class SimulatedModel:
     def build(cls, simulator: Simulator, config: ModelConfig, quantization: Quantization) -> "SimulatedModel":
         simulator.require_whole_models()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opledger" / "tensorcast"
-        cache = home / simulator.version / f"{config.digest}-{quantization}"
+        cache = home.absolute() / simulator.version / f"{config.digest}-{quantization}"
         if not (described := cache / "described.json").exists():
             job = {
                 "task": "describe",
@@ -133,8 +134,10 @@ class SimulatedModel:
                 ) from None
             with replacing(described) as scratch:
                 scratch.write_text(json.dumps(facts), encoding="utf-8")
-        facts = json.loads(described.read_bytes())
-        return cls(simulator, config, quantization, cache, facts["experts"], facts["weight_bytes"], facts["devices"])
+        with _cached(described):
+            facts = json.loads(described.read_bytes())
+            sizes = facts["experts"], facts["weight_bytes"], facts["devices"]
+        return cls(simulator, config, quantization, cache, *sizes)
 
     def steps(self, wanted: Sequence[tuple[Layout, Point]]) -> list[Step]:
         """The calls of each step. Only those that the cache lacks are simulated."""
@@ -150,11 +153,26 @@ class SimulatedModel:
             except SimulatorFailed as error:
                 layout, _ = next((key for key in missing if not files[key].exists()), missing[0])
                 raise InputError(f"TensorCast cannot simulate {self.config.path} at {layout}: {error}") from None
-        return [Step(layout, point, read_trace(files[layout, point])) for layout, point in wanted]
+        return [Step(layout, point, _cached_trace(files[layout, point])) for layout, point in wanted]
 
     def _file(self, layout: Layout, point: Point) -> Path:
         sizes = "-".join(f"{name}{size}" for name, size in asdict(layout).items())
         return self.cache / f"{sizes}-{point.phase}-{point.batch}x{point.context}.json.gz"
+
+
+@contextmanager
+def _cached(file: Path) -> Iterator[None]:
+    """For reading a file of the cache. One that is damaged is deleted, so that the next command makes it anew."""
+    try:
+        yield
+    except (InputError, ValueError, KeyError, TypeError) as error:
+        file.unlink(missing_ok=True)
+        raise InputError(f"the cached {file} was damaged ({error}), and is deleted; run the command again") from None
+
+
+def _cached_trace(file: Path) -> Trace:
+    with _cached(file):
+        return read_trace(file)
 
 
 def _job(layout: Layout, point: Point, file: Path) -> dict[str, Any]:

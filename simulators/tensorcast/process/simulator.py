@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from opledger.core.errors import InputError
+from opledger.core.paths import user_path
 
 CHECKOUT_VARIABLE, PYTHON_VARIABLE = "OPLEDGER_TENSORCAST", "OPLEDGER_TENSORCAST_PYTHON"
 
@@ -51,11 +52,11 @@ class Simulator:
                 f"TensorCast is needed; set {CHECKOUT_VARIABLE} to a checkout of msmodeling, and {PYTHON_VARIABLE} "
                 "to the interpreter that runs it"
             )
-        root = Path(named).expanduser().absolute()
+        root = user_path(named).absolute()
         if not (root / _READER).is_file():
             raise InputError(f"{root} is not a checkout of msmodeling that can read databases: it has no {_READER}")
         wanted = os.environ.get(PYTHON_VARIABLE) or python or str(root / ".venv/bin/python")
-        if not (found := shutil.which(Path(wanted).expanduser())):
+        if not (found := shutil.which(user_path(wanted))):
             raise InputError(f"there is no interpreter {wanted}; set {PYTHON_VARIABLE} to the one that runs TensorCast")
         asked = subprocess.run([found, "-c", _VERSIONS], capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if asked.returncode or len(versions := asked.stdout.split()) != 2:

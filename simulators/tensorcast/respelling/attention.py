@@ -9,6 +9,7 @@ interpolator moves along the KV length, but never along the token count, which m
 - Where one query can see another's copies, `_side_by_side` keeps them apart along the axis of head sizes.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ _PREFILL = 0
 # copies its query sees, so the nearer its own must be. All other copies lie farther out than these.
 _NEAR = {64: 1, 32: 2, 16: 3, 8: 4}
 _FAR = 5
+# No step has more tokens or a longer context, so a row that says so gets no copies.
+_MOST_TOKENS = 2**24
 
 # The measured times of one kind of request: for each batch, the time at each KV length.
 _Lines = Mapping[int, Mapping[int, float]]
@@ -87,10 +90,32 @@ def family_of(case: Case) -> Family | None:
 def point_of(case: Case) -> Point | None:
     """None for a case that cannot be copied, because its batch is unknown or its tokens are shared out unevenly."""
     family, batch, length = family_of(case), case.attrs.get("batch_size"), case.attrs.get("avg_seq_len")
-    if family is None or type(batch) is not int or type(length) is not int or batch < 1:
+    if family is None or type(batch) is not int or type(length) is not int:
         return None
     tokens, roped = case.inputs[0].shape[0], any(spec.shape for spec in case.inputs[KEY_ROPE : KEY_ROPE + 1])
-    return None if tokens % batch else Point(family, roped or family.sparse_mode == 0, tokens, batch, length)
+    if not all(0 < size <= _MOST_TOKENS for size in (tokens, batch, length)) or tokens % batch:
+        return None
+    # The copies say the layout by the sparse mode, as the simulator does: a latent decode alone has mode 0.
+    if family.sparse_mode == 0 and case.attrs.get("input_layout") == "TND":
+        return None
+    return Point(family, roped or family.sparse_mode == 0, tokens, batch, length)
+
+
+def indistinct(points: Iterable[Point]) -> set[Point]:
+    """The latent decodes whose token counts lie among those of another number of new tokens for each request.
+
+    The simulator sees only the tokens, so 4 requests of 2 are the same query as 2 of 4.
+    """
+    groups: dict[tuple[Family, int], list[Point]] = defaultdict(list)
+    for point in points:
+        if point.latent and point.kind != _PREFILL:
+            groups[point.family, point.kind].append(point)
+    found: set[Point] = set()
+    for first, second in itertools.combinations(groups.values(), 2):
+        counts = [[point.tokens for point in group] for group in (first, second)]
+        if first[0].family == second[0].family and max(map(min, counts)) <= min(map(max, counts)):
+            found.update(first, second)
+    return found
 
 
 def rival_families(points: Iterable[Point]) -> set[Family]:

@@ -5,12 +5,13 @@ the first input, or the output's size, and every other size must be equal.
 """
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opledger.core.case import Case
-from opledger.core.tensors import TensorSpec
+from opledger.core.tensors import TensorSpec, to_cells
 
 # One expert can have as many more tokens than the next as there are ranks, and this bounds those.
 _MOST_RANKS = 1024
@@ -33,26 +34,31 @@ class Spelled:
 
 @dataclass(frozen=True)
 class Spelling:
-    """A table of copies, for the simulator operators `ops`, of the rows of the kernels in `sources`.
-
-    `entry` holds the keys that the operators' entries need, and `by_output` interpolates along the output's size.
-    An `exact` table also answers the exact look-up, and takes the kernels' place. Any other serves the interpolator
-    alone, and follows the kernels as an alternate unless it is `for_ranges`. A table `for_ranges` is written only for
-    a stack that answers ranges. Where `pooled`, the interpolator goes by the total size of the tensors, so that cases
-    which it cannot tell apart do the same work. Copies that are `in_place` join their only kernel's own table, because
-    the simulator chooses its way of interpolating by that name.
-    """
+    """A table of copies, for the simulator operators `ops`, of the rows of the kernels in `sources`."""
 
     name: str
     ops: tuple[str, ...]
     sources: tuple[str, ...]
+    # What the mapping says of the copies.
     how: str
     spell: Callable[[Sequence[Case]], Iterator[Spelled]]
+    # The keys that the operators' entries need.
     entry: Mapping[str, Any] = field(default_factory=dict)
+    # A pattern that the `Input Shapes` of the copied rows contain.
+    shapes: str = ""
+    # Whether to interpolate along the output's size, and not along the first axis.
     by_output: bool = False
+    # Whether the table follows the kernels as an alternate, and not in their place.
+    alternate: bool = False
+    # Whether the copies also answer the exact look-up, and not the interpolator alone.
     exact: bool = True
+    # Whether it is written only for a stack that answers ranges.
     for_ranges: bool = False
+    # Whether it is written only for a stack whose attention needs the simulator's interpolation anyway.
+    with_attention: bool = False
+    # Whether the interpolator goes by the size of all tensors, so that cases which it confuses do the same work.
     pooled: bool = False
+    # Whether the copies join their only kernel's table, because the simulator picks a way to interpolate by that name.
     in_place: bool = False
 
     @property
@@ -61,7 +67,8 @@ class Spelling:
 
     def spelled(self, cases: Mapping[str, Iterable[Case]]) -> list[Spelled]:
         """The copies, from each kernel's cases."""
-        return list(self.spell([case for kernel in self.sources for case in cases.get(kernel, ())]))
+        own = (case for kernel in self.sources for case in cases.get(kernel, ()) if case.inputs[0].shape)
+        return list(self.spell([case for case in own if re.search(self.shapes, to_cells(case.inputs)[0])]))
 
 
 def _first_input(cases: Sequence[Case]) -> Iterator[Spelled]:
@@ -106,10 +113,28 @@ def _routed_tokens(cases: Sequence[Case]) -> Iterator[Spelled]:
     return (Spelled(case, case.inputs[:2], case.outputs[:1]) for case in cases)
 
 
+def _with_bias(cases: Sequence[Case]) -> Iterator[Spelled]:
+    for case in cases:
+        bias, x, _ = case.inputs
+        weight = TensorSpec((x.shape[-1], bias.numel), x.dtype)
+        yield Spelled(case, (bias, x, weight), case.outputs, weight, (bias.numel, x.dtype))
+
+
+def _with_batch(cases: Sequence[Case]) -> Iterator[Spelled]:
+    """An unfused RoPE has tensors of (1, heads, tokens, dim). The reader takes a row's single head for that first 1."""
+
+    def batched(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        return [TensorSpec((1, *spec.shape), spec.dtype) if len(spec.shape) == 3 else spec for spec in specs]
+
+    return (Spelled(case, batched(case.inputs), batched(case.outputs)) for case in cases)
+
+
 def _weights(cases: Sequence[Case]) -> dict[Case, tuple[int, ...]]:
     """The (K, N) of each grouped product that is written as the simulator's lists."""
-    listed = (case for case in cases if 0 < case.attrs.get("experts", 0) < len(case.inputs))
-    return {case: case.inputs[case.attrs["experts"]].logical_shape for case in listed}
+    counted = (case for case in cases if type(case.attrs.get("experts")) is int and case.outputs)
+    listed = (case for case in counted if 0 < case.attrs["experts"] < len(case.inputs) and case.outputs[0].shape)
+    weights = {case: case.inputs[case.attrs["experts"]].logical_shape for case in listed}
+    return {case: weight for case, weight in weights.items() if len(weight) == 2}
 
 
 def _expert_product(case: Case, weight: tuple[int, ...], width: int) -> Spelled:
@@ -188,7 +213,14 @@ SPELLINGS = (
         _FIRST_ONLY,
     ),
     Spelling(
-        "swiglu", _ops("swiglu"), ("SwiGlu",), "with gate and up apart", _gate_and_up, by_output=True, exact=False
+        "swiglu",
+        _ops("swiglu"),
+        ("SwiGlu",),
+        "with gate and up apart",
+        _gate_and_up,
+        by_output=True,
+        alternate=True,
+        exact=False,
     ),
     Spelling(
         "reshape_and_cache",
@@ -213,6 +245,9 @@ SPELLINGS = (
         "with the key first and heads before tokens, matched as an elementwise operator",
         _heads_first,
         {"query_mode": "elementwise"},
+        # The exact look-up of an elementwise operator would compare the key alone, and ignore the query's heads.
+        exact=False,
+        with_attention=True,
         pooled=True,
     ),
     Spelling(
@@ -230,9 +265,33 @@ SPELLINGS = (
         ("MoeTokenPermute",),
         "with the copied tokens as the only output",
         _routed_tokens,
-        {"tc_input_count": 2},
         by_output=True,
+        alternate=True,
         exact=False,
+    ),
+    Spelling(
+        "addmm",
+        ("aten.addmm.default",),
+        ("MatMulV2",),
+        "by the output's size, since the interpolator of products takes the bias for a matrix",
+        _with_bias,
+        shapes=r"^\d+;[\d,]+;[\d,]+$",
+        by_output=True,
+    ),
+    *(
+        Spelling(
+            kernel.lower(),
+            (op,),
+            (kernel,),
+            "with the batch of one before a single head",
+            _with_batch,
+            shapes=r"(^|;)1,\d+,\d+(;|$)",
+            alternate=True,
+            exact=False,
+            for_ranges=True,
+            pooled=True,
+        )
+        for op, kernel in (("aten.add.Tensor", "Add"), ("aten.mul.Tensor", "Mul"), ("aten.neg.default", "Neg"))
     ),
     Spelling(
         "gated_experts",

@@ -12,8 +12,8 @@ from opledger.simulators.tensorcast.mapping.rules.builtin import merged
 from opledger.simulators.tensorcast.respelling import attention
 from opledger.simulators.tensorcast.respelling.operators import SPELLINGS, Spelling, confused
 
-# The kernels whose rows may be re-spelled.
-KERNELS = frozenset({attention.KERNEL, *(kernel for spelling in SPELLINGS for kernel in spelling.sources)})
+# The kernels whose rows may be re-spelled, each with a pattern that those rows' input shapes contain.
+COPIED_SHAPES = {attention.KERNEL: ""} | {kernel: each.shapes for each in SPELLINGS for kernel in each.sources}
 
 _ATTENTION_HOW = (
     "a row with `Measured Duration(us)` answers only through the rows marked `Respelled`, "
@@ -39,19 +39,23 @@ def respelling_of(
 ) -> Respelling:
     """Decides from each kernel's cases. The `foreign` kernels have rows that opledger did not measure.
 
-    A stack that does not answer ranges changes as little as it can: every row that answered the exact look-up still
-    does, unless it has a rival, and another writer's tables are left alone.
+    A stack that does not answer ranges changes as little as it can. Unless attention has rivals, every row that
+    answered the exact look-up still does, and an entry that names another writer's table is left alone.
     """
     ranges = bool(mapping.get("answers_ranges"))
     entries, spellings = dict(mapping["operator_mappings"]), []
     declared: dict[str, Any] = {}
     policies: dict[str, Any] = {}
+    points = list(filter(None, map(attention.point_of, cases.get(attention.KERNEL, ()))))
+    families = {point.family for point in points} if ranges else attention.rival_families(points)
     for _, choices in itertools.groupby(SPELLINGS, lambda spelling: spelling.name):
         tried = ((each, each.spelled(cases)) for each in choices)
         spelling, spelled = min(tried, key=lambda pair: len({each.case for each in confused(pair[1])}))
         ops = [op for op in spelling.ops if _may_change(entries.get(op, {}), spelling, ranges)]
-        harmless = not (spelling.for_ranges or confused(spelled) or set(spelling.sources) & set(foreign))
-        if not ops or not (spelled if ranges else len(spelled) > 1 and harmless):
+        asked = {kernel for op in ops for kernel in kernels_of(entries[op])}
+        allowed = not spelling.for_ranges and (families or not spelling.with_attention) and asked.isdisjoint(foreign)
+        harmless = allowed and len(spelled) > 1 and (spelling.pooled or not confused(spelled))
+        if not ops or not (spelled if ranges else harmless):
             continue
         spellings.append(spelling)
         entries |= {op: _redirected(entries[op], spelling) for op in ops}
@@ -60,8 +64,6 @@ def respelling_of(
             policies[spelling.table] = {"generic_compute": {"axis": "output_numel"}}
         if spelling.in_place:
             policies[spelling.table] = {"max_interpolation_dim": 2}
-    points = list(filter(None, map(attention.point_of, cases.get(attention.KERNEL, ()))))
-    families = {point.family for point in points} if ranges else attention.rival_families(points)
     if families:
         declared[attention.KERNEL] = {"from": [attention.KERNEL], "how": _ATTENTION_HOW}
         policies[attention.KERNEL] = {"axis_transform": "linear"}
@@ -80,8 +82,8 @@ def _may_change(entry: Mapping[str, Any], spelling: Spelling, ranges: bool) -> b
 
 
 def _redirected(entry: dict[str, Any], spelling: Spelling) -> dict[str, Any]:
-    if spelling.exact or spelling.for_ranges:
-        changed: dict[str, Any] = {"kernel_type": spelling.table}
-    else:
+    if spelling.alternate:
         changed = entry | {"alternate_kernel_types": [*entry.get("alternate_kernel_types", ()), spelling.table]}
+    else:
+        changed = {"kernel_type": spelling.table}
     return changed | dict(spelling.entry) | {MEASURED_AS: entry}

@@ -12,7 +12,7 @@ from typing import Any
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import OPS
-from opledger.core.errors import InputError, InvalidCase
+from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding, Severity
 from opledger.core.tensors import DTYPES, TensorSpec
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
@@ -46,7 +46,7 @@ def audit(
     catalogue: Catalogue,
     ledger: Iterable[tuple[Case, float]] = (),
 ) -> Audit:
-    """Audits a stack's directory. Answers are held against its own rows, and against the `ledger`'s times if given."""
+    """Audits a stack's directory. Answers are held against the `ledger`'s times, and where it has none, the tables'."""
     tables = Tables(directory)
     mapping, grid = tables.mapping, tables.grid
     shares: dict[str, float] = defaultdict(float)
@@ -63,7 +63,8 @@ def audit(
             needs[text] = cases_of(call, mapping, catalogue, tables.kind, grid)
     cases = {case for own in needs.values() for case in own}
     kernels = {case.kernel_type for case in cases}
-    times = [*_times_in(tables, cases, catalogue, grid), *(each for each in ledger if each[0].kernel_type in kernels)]
+    times = [each for each in ledger if each[0].kernel_type in kernels]
+    times += _times_in(tables, cases, catalogue, {case.kernel_type for case, _ in times})
     expectations = Expectations(times, catalogue)
     totals = dict.fromkeys(SOURCES, 0.0)
     faults: dict[tuple[str, Severity, str], list[tuple[float, str]]] = defaultdict(list)
@@ -82,7 +83,7 @@ def answers_to(simulator: Simulator, tables: Tables, calls: Sequence[Call]) -> l
     try:
         return list(*simulator.run({"task": "ask", **where, "calls": list(map(_question, calls))}))
     except SimulatorFailed as error:
-        raise InputError(f"TensorCast cannot read {tables.directory}: {error}") from None
+        raise SimulatorFailed(f"TensorCast cannot read {tables.directory}: {error}") from None
 
 
 def _judged(
@@ -119,13 +120,14 @@ def _findings(faults: Mapping[tuple[str, Severity, str], list[tuple[float, str]]
 
 
 def _times_in(
-    tables: Tables, cases: set[Case], catalogue: Catalogue, grid: Sequence[int]
+    tables: Tables, cases: set[Case], catalogue: Catalogue, in_ledger: set[str]
 ) -> Iterator[tuple[Case, float]]:
-    """The database's rows of the cases' kernels, as completed cases."""
+    """The database's rows of the cases' kernels, as completed cases, less the microbenchmarks of those `in_ledger`."""
     kernels = {case.kernel_type for case in cases}
     for kernel, sheet in read_sheets(DatabaseDirectory.open(tables.directory), []).items():
-        for row in rows_of(sheet, grid) if kernel in kernels else ():
-            if row.fault or math.isnan(us := float(sheet.latency[row.position])):
+        for row in rows_of(sheet, tables.grid) if kernel in kernels else ():
+            known = kernel in in_ledger and sheet.cells["Source"][row.position] == "microbench"
+            if known or row.fault or math.isnan(us := float(sheet.latency[row.position])):
                 continue
             plain = Case.of(kernel, row.case.inputs, row.case.outputs, without_descriptions(row.case.attrs))
             with suppress(InvalidCase):

@@ -23,6 +23,9 @@ _NAMING_SIZE = 4096
 # The rows of the tensor that Index reads from. The simulator ignores them, so all models share one curve.
 _INDEXED_ROWS = 4096
 
+# The kernels that the simulator interpolates by their tensors' total size, whichever axis holds the tokens.
+ELEMENTWISE = ("Add", "Mul", "Div", "Neg")
+
 _Resize = Callable[[int], Case]
 
 
@@ -35,8 +38,8 @@ class Place:
     at: _Resize
 
 
-def place_of(case: Case, catalogue: Catalogue) -> Place | None:
-    """None for a case that has no size to vary."""
+def place_of(case: Case, catalogue: Catalogue, tokens: int | None = None) -> Place | None:
+    """None for a case that has no size to vary. `tokens` are those of the step that launched it, where known."""
     if is_collective(case.kernel_type):
         collective = Collective.from_case(case)
         size: float = collective.message_bytes
@@ -45,6 +48,9 @@ def place_of(case: Case, catalogue: Catalogue) -> Place | None:
             return replace(collective, message_bytes=message_bytes).case
 
         resize: _Resize = at
+    elif case.kernel_type in ELEMENTWISE and _has_heads_first(case, tokens):
+        axes = {slot: 1 for slot, spec in enumerate(case.inputs) if len(spec.shape) == 3}
+        size, resize = _along(case, catalogue[case.kernel_type], axes)
     else:
         size, resize = _RULES.get(case.kernel_type, _along_tokens)(case, catalogue[case.kernel_type])
     try:
@@ -65,6 +71,12 @@ def with_pieces(case: Case, count: int, operator: Operator) -> Case:
     inputs = [spec for spec in case.inputs[before - 1 :: before] for _ in range(count)]
     attrs = {**case.attrs, "experts": count} if "experts" in case.attrs else case.attrs
     return operator.complete(Case.of(case.kernel_type, inputs, (), attrs))
+
+
+def _has_heads_first(case: Case, tokens: int | None) -> bool:
+    """A RoPE that is not fused works on (heads, tokens, dim)."""
+    shape = case.inputs[0].shape
+    return len(shape) == 3 and shape[0] != shape[1] == tokens
 
 
 def _along(case: Case, operator: Operator, axes: Mapping[int, int]) -> tuple[float, _Resize]:

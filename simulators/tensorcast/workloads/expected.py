@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import is_collective
-from opledger.simulators.tensorcast.workloads.curves import place_of
+from opledger.simulators.tensorcast.workloads.curves import ELEMENTWISE, place_of
 
 # Rows whose work is this close to a case's do the same work, such as a norm of (4, 8, 128) and one of (32, 128).
 _SAME_WORK = 1.05
@@ -59,6 +59,10 @@ class Expectations:
             new = query.shape[0] / batch
             form = (attrs.get("num_key_value_heads"), attrs.get("kv_cache_mode"), "prefill" if new == length else new)
             return _Row(case, us, work, (query.shape[1:], *form), (batch, length))
+        if case.kernel_type in ELEMENTWISE:
+            # The simulator goes by the output, whether or not an input is broadcast.
+            output = case.outputs[0]
+            return _Row(case, us, (0, output.nbytes), len(output.shape), (output.nbytes,))
         place = place_of(case, self._catalogue)
         return _Row(case, us, work, place.curve if place else case, (place.size if place else 0,))
 
@@ -69,10 +73,13 @@ class Expectations:
         on_curve = [row for row in rows if row.curve == asked.curve]
         below = [row.work for row in on_curve if all(a <= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
         above = [row.work for row in on_curve if all(a >= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
-        if below and above and all(row.case != case for row in on_curve):
-            between = alike + [row.us for row in rows if _within(row.work, max(below), min(above))]
-            return Expected(min(between) / _BETWEEN, max(between) * _BETWEEN, bool(alike))
-        return Expected(min(alike) / _ROUNDING, max(alike) * _ROUNDING, True) if alike else None
+        if len(asked.sizes) > 1:
+            # Attention's time does not follow from its work alone, so only a row of its batch and length is alike.
+            alike = [row.us for row in on_curve if row.sizes == asked.sizes]
+        if any(row.case == case for row in on_curve):
+            return Expected(min(alike) / _ROUNDING, max(alike) * _ROUNDING, True)
+        near = alike + [row.us for row in rows if below and above and _within(row.work, max(below), min(above))]
+        return Expected(min(near) / _BETWEEN, max(near) * _BETWEEN, bool(alike)) if near else None
 
 
 def _table(case: Case) -> Hashable:

@@ -67,17 +67,15 @@ def optimiser_command(
     paths: tuple[Path, Path],
     script: Path | None,
 ) -> str:
-    """A shell command that compares the widest of the layouts, and asks for nothing outside the workload's ranges.
+    """A shell command that compares layouts of as many devices, and asks for nothing outside the workload's ranges.
 
     `paths` are the model's directory and the database's. `script` registers a device that the simulator lacks.
     """
-    devices = max(layout.devices for layout in layouts)
-    widest = [layout for layout in layouts if layout.devices == devices]
     context = workload.context
     options: dict[str, Sequence[object]] = {
         "device": [device],
-        "num-devices": [devices],
-        "tp-sizes": sorted({layout.tp for layout in widest}),
+        "num-devices": [layouts[0].devices],
+        "tp-sizes": sorted({layout.tp for layout in layouts}),
         "input-length": [context.low],
         "output-length": [min(_OUTPUT_TOKENS, max(1, 2 * (context.high - context.low)))],
         "batch-range": [workload.batch.low, workload.batch.high],
@@ -87,7 +85,7 @@ def optimiser_command(
         "profiling-database-path": [paths[1]],
     }
     if model.experts:
-        options["ep-sizes"] = sorted({layout.ep for layout in widest})
+        options["ep-sizes"] = sorted({layout.ep for layout in layouts})
     if workload.mtp.high:
         options["num-mtp-tokens"] = workload.mtp.every
     if workload.max_batched_tokens:

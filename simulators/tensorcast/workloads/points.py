@@ -90,12 +90,13 @@ def audit_points(workload: ModelWorkload) -> list[Point]:
     points = []
     if "decode" in workload.phases:
         padded = _PADDED_BATCH if batch.low <= _PADDED_BATCH <= batch.high else batch.high
-        points.append(Point("decode", batch.low, context.low))
+        points += (Point("decode", batch.low, context.low), Point("decode", batch.high, context.high))
         points += (
             Point("decode", size, draw(context.low, context.high)) for size in (padded, draw(batch.low, batch.high))
         )
     if "prefill" in workload.phases:
         length = draw(context.low, context.high)
+        points += [Point("prefill", 1, context.low)] * (not points)
         points.append(Point("prefill", draw(1, workload.prompts_at_once(length)), length))
         points.append(Point("prefill", workload.prompts_at_once(context.high), context.high))
     return list(dict.fromkeys(points))

@@ -48,7 +48,7 @@ def demand_over(
                 if isinstance(search, Query) and search.mode == "attention":
                     curve = [case_for(query, catalogue, kind) for query in _attention(search, step, workload)]
                 else:
-                    curve = [*_curve(case, probe, catalogue), *_fewer_experts(case, step, steps, catalogue)]
+                    curve = [*_curve(case, probe, step, catalogue), *_fewer_experts(case, step, steps, catalogue)]
                 for each in curve:
                     shares[each] += share / len(found) / len(curve)
                     ops[each].add(call.op)
@@ -56,9 +56,9 @@ def demand_over(
     return Demand(sorted(needs, key=lambda need: -need.share), Unsupported.ranked(refused), free)
 
 
-def _curve(case: Case, probe: Probe, catalogue: Catalogue) -> list[Case]:
+def _curve(case: Case, probe: Probe, step: Step, catalogue: Catalogue) -> list[Case]:
     """The case's curve, over the sizes that it takes in the steps that the probe stands for."""
-    place = place_of(case, catalogue)
+    place = place_of(case, catalogue, step.point.batch * step.point.new_tokens(step.layout))
     if place is None:
         return [case]
     down = probe.down_for_experts if pieces(case) or is_collective(case.kernel_type) else probe.down

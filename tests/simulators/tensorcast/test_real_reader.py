@@ -110,7 +110,8 @@ def test_every_measured_row_comes_back_with_its_own_time(real_reader, measured, 
 def test_verify_names_the_rows_that_the_reader_gets_wrong_in_ascending_order(real_reader, copy):
     for table in copy.glob("*.csv"):
         rewrite(table, lambda rows: rows[::-1])
-    wrong, errors = faults(real_reader(copy)), errors_of_verify(copy)
+    wrong = faults(real_reader(copy))
+    errors = {place: each for place, each in errors_of_verify(copy).items() if each.check != "stale-copies"}
     # One token pads to 16, and for these two kernels the reader takes a padded row even when an exact one follows.
     assert {"Add.csv", "MatMulV2.csv"} <= {place.partition(":")[0] for place in wrong}
     assert {place: finding.check for place, finding in errors.items()} == dict.fromkeys(wrong, "row-order")

@@ -24,4 +24,7 @@ amended:
   # The cache write that ignores the pool's size is never interpolated, and the fused kernel ends at 1,024 tokens.
   tensor_cast.mlapo: {decomposer_options: null}
   tensor_cast.mlapo_quant: {decomposer_options: null}
+  # An unfused RoPE negates (heads, tokens, dim), and only an elementwise operator is interpolated along a second axis.
+  aten.neg: {query_mode: elementwise}
+  # Its other inputs have tokens too.
   tensor_cast.shift_and_update_input_ids: {tc_input_count: 1}

@@ -8,10 +8,15 @@ import csv
 import pytest
 import yaml
 from made_up import A3_CALIBRATED, CPU, case, record, rows, timed
+from simulated import CATALOGUE, Planner, latent_attention
 
 from opledger import Database
+from opledger.core.case import Case
+from opledger.core.tensors import from_cells
 from opledger.simulators.tensorcast.database.verify import verify
+from opledger.simulators.tensorcast.mapping.generate import mapping_for
 from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges
+from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 from opledger.storage import ledger
 from opledger.storage.location import store_at
 from opledger.tasks.publishing.publish import publish
@@ -34,7 +39,7 @@ def experts(tokens, depth, width):
 
 
 def published(store, *times, stack=CPU, ranges=False):
-    record(store, stack, *(timed(each, us) for each, us in times))
+    record(store, stack, *(timed(each, us, bytes_moved=sum(spec.nbytes for spec in each.inputs)) for each, us in times))
     if ranges:
         save_answers_ranges(store.rules(stack))
     publication = publish(store)
@@ -110,7 +115,80 @@ def test_verify_fails_on_an_exact_row_among_respelled_ones_and_on_a_missing_copy
         writer.writerows(table)
     (directory / "respelled_add_rms_norm.csv").unlink()
 
-    assert sorted(errors(directory)) == ["attention-padding", "file"]
+    assert sorted(errors(directory)) == ["attention-padding", "file", "stale-copies"]
+
+
+@pytest.mark.parametrize(
+    ("table", "edit"),
+    [
+        (ATTENTION, lambda text: "".join(text.splitlines(True)[:3])),
+        (ATTENTION, lambda text: text.replace(",1600", ",999", 1)),
+        ("respelled_add_rms_norm", lambda text: text.splitlines(True)[0]),
+        ("AddRmsNormBias", lambda text: text.replace(",777,", ",999,")),
+    ],
+)
+def test_verify_fails_where_the_copies_are_not_those_of_the_measured_rows(store, table, edit):
+    norms = [(case("AddRmsNormBias", f"bf16[{n},64]; bf16[{n},64]; bf16[64]"), us) for n, us in ((2, 5), (8, 777))]
+    directory, _, _ = published(store, (attention(1, 513), 100), (attention(16, 513), 1600), *norms)
+    path = directory / f"{table}.csv"
+    path.write_text(edit(path.read_text()))
+
+    assert errors(directory) == ["stale-copies"]
+
+
+def latent(planner, batch, new):
+    return next(each for each in planner.cases(latent_attention(batch, new, 512)) if each.kernel_type == ATTENTION)
+
+
+@pytest.mark.parametrize(
+    "rivals",
+    [
+        lambda planner: [latent(planner, batch, new) for batch in (1, 2, 4) for new in (2, 4)],
+        lambda _: [case("MatMulV2", f"{dtype}[8,192]; {dtype}[8,192]") for dtype in ("fp32", "bf16")],
+        lambda _: [
+            attention(1, 600),
+            case(ATTENTION, "bf16[500,4,64]; bf16[99,128,128]; bf16[99,128,128]", avg_seq_len=600, batch_size=3),
+        ],
+        lambda _: [experts(2, *shape) for shape in ((64, 256), (128, 64), (96, 256), (128, 96))],
+    ],
+    ids=["MLA with 1 and 3 predicted tokens", "routers in two dtypes", "a mixed batch", "experts of two models"],
+)
+def test_what_no_spelling_tells_apart_fails_plan_and_verify_and_is_a_warning_of_publish(store, tmp_path, rivals):
+    cases = rivals(Planner(tmp_path))
+    planned = list(shadow_findings(cases, (), (), mapping_for(CPU, tmp_path, ranges=True), CATALOGUE))
+    directory, _, findings = published(store, *((each, 5) for each in cases), ranges=True)
+
+    assert [(finding.check, finding.severity) for finding in planned] == [("shadowed", "error")]
+    assert {finding.check for finding in findings if finding.severity == "warning"} == {"shadowed"}
+    assert set(errors(directory)) == {"shadowed"}
+
+
+def test_an_imported_table_keeps_answering_unless_the_stack_answers_ranges_and_then_a_warning_says_so(store):
+    kernel, inputs, _ = FUSED["reshape_and_cache"]
+    theirs = Case.of("reshape_and_cache_200000000", case(kernel, inputs.format(5)).inputs)
+    record(store, A3_CALIBRATED, timed(theirs, 5, source="database"))
+    writes = [(case(kernel, inputs.format(n)), n) for n in (3, 8)]
+
+    assert "respelled" not in published(store, *writes, stack=A3_CALIBRATED)[1]
+    _, _, findings = published(store, *writes, stack=A3_CALIBRATED, ranges=True)
+    assert [each.place.split("/")[-1] for each in findings if each.check == "unanswered"] == [
+        f"{theirs.kernel_type}.csv"
+    ]
+
+
+def test_an_imported_row_whose_first_input_is_blank_does_not_stop_a_publication(store):
+    odd = Case.of("SwiGlu", from_cells(";4,8", ";DT_BF16", ";ND"))
+    record(store, CPU, timed(odd, 5, source="database"))
+    assert published(store, (case("SwiGlu", "bf16[3,128]"), 3), ranges=True)[0].is_dir()
+
+
+def test_a_product_with_a_bias_gets_copies_and_a_plain_one_does_not(store):
+    biased = [(case("MatMulV2", f"bf16[96]; bf16[{n},64]; bf16[64,96]"), n) for n in (3, 8)]
+    directory, _, _ = published(store, *biased, (case("MatMulV2", "bf16[5,64]; bf16[64,96]"), 5))
+    assert [row["Input Shapes"] for row in rows(directory / "respelled_addmm.csv")] == [
+        "96;8,64;64,96",
+        "96;3,64;64,96",
+    ]
 
 
 FUSED = {
@@ -128,7 +206,9 @@ FUSED = {
 @pytest.mark.parametrize("op", FUSED)
 def test_a_fused_operator_gets_copies_in_the_simulators_shapes_and_keeps_its_measured_table(store, op):
     kernel, measured, shown = FUSED[op]
-    directory, mapping, _ = published(store, *((case(kernel, measured.format(n)), n) for n in (3, 8)))
+    directory, mapping, _ = published(
+        store, *((case(kernel, measured.format(n)), n) for n in (3, 8)), ranges=op == "apply_rope"
+    )
 
     (table,) = mapping["respelled"]
     entry = mapping["operator_mappings"][f"tensor_cast.{op}.default"]
@@ -141,15 +221,19 @@ def test_a_fused_operator_gets_copies_in_the_simulators_shapes_and_keeps_its_mea
     assert errors(directory) == []
 
 
-def test_ropes_that_differ_only_in_their_query_heads_are_not_respelled_for_exact_rows(store):
-    ropes = [(case("_triton_rope", f"bf16[1,5,{heads},64]; bf16[1,5,1,64]"), heads) for heads in (4, 8)]
+def test_a_ropes_copies_never_answer_the_exact_look_up_which_would_ignore_the_querys_heads(store):
+    ropes = [(case("_triton_rope", f"bf16[1,{n},8,64]; bf16[1,{n},4,64]"), n) for n in (3, 8)]
     assert "respelled" not in published(store, *ropes)[1]
+
+    directory, _, _ = published(store, (attention(1, 513), 100), (attention(16, 513), 1600))
+    assert {row["Average Duration(us)"] for row in rows(directory / "respelled_apply_rope.csv")} == {""}
 
 
 def test_ropes_that_differ_only_in_their_key_heads_are_all_published(store):
     ropes = [(case("_triton_rope", f"bf16[1,5,8,64]; bf16[1,5,{heads},64]"), heads) for heads in (2, 8)]
-    directory, _, _ = published(store, *ropes)
-    assert [len(rows(directory / f"{name}.csv")) for name in ("_triton_rope", "respelled_apply_rope")] == [2, 2]
+    directory, _, _ = published(store, *ropes, ranges=True)
+    tables = ("_triton_rope", "respelled_apply_rope")
+    assert [len({row["Input Shapes"] for row in rows(directory / f"{name}.csv")}) for name in tables] == [2, 2]
 
 
 def test_an_override_is_never_respelled(store):

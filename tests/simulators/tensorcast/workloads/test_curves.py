@@ -46,6 +46,13 @@ def test_a_case_lies_on_the_curve_of_its_other_sizes(asked, size, at_300):
     assert (place.size, place.at(300), place.curve) == (size, at_300, place_of(at_300, CATALOGUE).curve)
 
 
+def test_the_arithmetic_of_an_unfused_rope_grows_along_its_second_axis():
+    def turned(tokens):
+        return case("Mul", f"bf16[4,{tokens},32]; bf16[1,{tokens},32]")
+
+    assert place_of(turned(5), CATALOGUE, tokens=5).at(300) == turned(300)
+
+
 def test_a_list_of_experts_can_be_made_longer():
     assert with_pieces(experts(2, 2), 4, CATALOGUE["GroupedMatmul"]) == experts(2, 2, 2, 2)
 
@@ -67,6 +74,7 @@ def test_attention_is_held_against_the_rows_around_both_its_batch_and_its_length
     times = [(attention(batch, length), batch * length) for batch in (1, 16, 32) for length in (500, 1000)]
     assert bounds(times, attention(20, 700)) == (6400, 40000, False)
     assert bounds(times, attention(20, 2000)) is None
+    assert bounds([*times, (attention(2, 4000), 1)], attention(16, 500)) == (7921, 8080, True)
 
 
 def test_the_size_of_the_cache_does_not_make_a_write_another_row():

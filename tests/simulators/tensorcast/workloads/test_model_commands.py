@@ -9,12 +9,16 @@ import yaml
 from made_up import CPU, record, timed
 from models import model
 from runs import PATIENT
-from simulated import attention, event, mm, t, write
+from simulated import CATALOGUE, Planner, attention, event, mm, t, write
 
 from opledger.core.case import Case
+from opledger.simulators.tensorcast.process.simulator import Simulator
+from opledger.simulators.tensorcast.traces import read_trace
+from opledger.simulators.tensorcast.workloads.audit import audit
 from opledger.storage.location import store_at
 from opledger.tasks.nightly.setup import Setup, audit_collection
 from opledger.tasks.nightly.summary import Collection
+from opledger.tasks.publishing.publish import publish
 
 STACK = ("--stack", CPU)
 SMALL = ("--batch", "1-8", "--context", "128-256")
@@ -214,3 +218,39 @@ def test_a_configured_workload_is_measured_audited_and_kept_fresh(opledger, pref
     wrong = [(each["check"], each["place"]) for each in verified.json["findings"] if each["severity"] == "error"]
     assert (verified.status, wrong) == (1, [("wrong-row", "tensor_cast.attention.default")])
     assert audited.fault.startswith("tensor_cast.attention.default: ")
+
+
+def test_an_answer_is_held_against_the_ledger_and_not_against_a_table_that_has_strayed_from_it(tensorcast, tmp_path):
+    step = write(tmp_path / "trace.json", [attention(16, 1, 512)])
+    (asked,) = Planner(tmp_path).cases(attention(16, 1, 512))
+    store = store_at(tmp_path / "store")
+    record(store, CPU, timed(asked, 100))
+    publish(store)
+    tensorcast.answers(attention=("measured", 100))
+
+    def faults(*ledger):
+        result = audit(Simulator.find(), store.database / str(CPU), [read_trace(step)], CATALOGUE, ledger)
+        return [finding.check for finding in result.findings]
+
+    assert (faults(), faults((asked, 100)), faults((asked, 1600))) == ([], [], ["wrong-row"])
+
+
+def test_a_damaged_cache_is_named_and_mended_by_the_next_command(opledger, tensorcast, tmp_path):
+    command = (
+        "plan",
+        "--stack",
+        CPU,
+        "--model",
+        model(tmp_path),
+        "--batch",
+        "1",
+        "--context",
+        "64",
+        "--phase",
+        "decode",
+    )
+    for pattern in ("described.json", "*.gz"):
+        assert opledger(*command).status == 0
+        next((tmp_path / "cache").rglob(pattern)).write_text("")
+        assert "run the command again" in opledger(*command).err
+    assert opledger(*command).status == 0
