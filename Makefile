@@ -5,15 +5,15 @@ BIN := $(VENV)/bin
 # Two test processes, which take whole files in the order that tests/conftest.py gives.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-services test-vendor test-simulator test-npu lint
+.PHONY: run test test-services test-vendor test-simulator test-engine test-npu lint
 
 run: $(VENV)/.runtime
 	$(BIN)/opledger run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(PARALLEL) -m "not services and not vendor and not simulator and not npu" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not services and not vendor and not simulator and not engine and not npu" $(ARGS)
 
-# docs/development.md says what these four need.
+# docs/development.md says what these five need.
 test-services: $(VENV)/.dev
 	$(BIN)/pytest -m services $(ARGS)
 
@@ -22,6 +22,9 @@ test-vendor: $(VENV)/.dev
 
 test-simulator: $(VENV)/.dev
 	$(BIN)/pytest -m simulator $(ARGS)
+
+test-engine: $(VENV)/.dev
+	$(BIN)/pytest -m engine $(ARGS)
 
 test-npu: $(VENV)/.dev
 	$(BIN)/pytest -m npu $(ARGS)

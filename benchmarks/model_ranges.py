@@ -1,9 +1,9 @@
 """How well one `opledger run --model` answers the real TensorCast at points that it did not measure.
 
-    python benchmarks/model_ranges.py MODEL DIRECTORY [--config FILE] [--seed 0]
+    python benchmarks/model_ranges.py MODEL DIRECTORY [--config FILE] [--context 512-4096] [--seed 0]
 
 It needs OPLEDGER_TENSORCAST and OPLEDGER_TENSORCAST_PYTHON, and a device that the simulator does not know. The model
-is measured at TP 1 and 2, batches 1 to 32 and contexts 512 to 4096, into DIRECTORY. Then:
+is measured at TP 1 and 2, batches 1 to 32 and a range of contexts, into DIRECTORY. Then:
 
 - 20 random points, half of each phase and of each TP, are simulated whole. It counts the roofline answers.
 - The first 10 are measured from their own traces, twice, into new stores. It compares the step from the ranges with the
@@ -54,12 +54,13 @@ def simulated(result: Path, job: dict[str, Any]) -> Any:
     return json.loads(result.read_bytes())
 
 
-def random_points(layouts: list[dict[str, int]], seed: int, directory: Path) -> list[dict[str, Any]]:
+def random_points(layouts: list[dict[str, int]], contexts: str, seed: int, directory: Path) -> list[dict[str, Any]]:
+    shortest, longest = map(int, contexts.split("-"))
     draw, points = random.Random(seed), []
     for number in range(POINTS):
         phase, tp = ("decode", "prefill")[number % 2], 1 + number // 2 % 2
         layout = draw.choice([layout for layout in layouts if layout["tp"] == tp])
-        sizes = {"batch": draw.randint(1, 32 if phase == "decode" else 4), "context": draw.randint(512, 4096)}
+        sizes = {"batch": draw.randint(1, 32 if phase == "decode" else 4), "context": draw.randint(shortest, longest)}
         trace = {"trace": str(directory / f"trace{number}.json")} if number < EXACT_POINTS else {}
         points.append(layout | {"phase": phase} | sizes | trace)
     return points
@@ -70,18 +71,19 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("directory", type=lambda text: Path(text).resolve())
     parser.add_argument("--config")
+    parser.add_argument("--context", default="512-4096")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     directory, config = options.directory, ["--config", options.config] if options.config else []
     directory.mkdir(parents=True, exist_ok=True)
-    workload = [*config, "--model", options.model, "--tp", "1,2", "--batch", "1-32", "--context", "512-4096"]
+    workload = [*config, "--model", options.model, "--tp", "1,2", "--batch", "1-32", "--context", options.context]
     plan = opledger(directory / "plan.json", "plan", *workload, "--store", directory / "ranges")
     run = opledger(directory / "ranges.json", "run", *workload, "--store", directory / "ranges")
     print(f"{len(plan['cases'])} cases: {run['cases']}; audit: {run['audit']}")
 
     _, _, script, model, *arguments = shlex.split(run["optimiser"][0])
     job = {"device": run["stack"].split("/")[0], "device_script": script, "model": model}
-    points = random_points(*plan["layouts"].values(), options.seed, directory)
+    points = random_points(*plan["layouts"].values(), options.context, options.seed, directory)
     ranges = [
         each
         for (each,) in simulated(directory / "steps.json", job | {"points": points, "databases": [run["database"]]})

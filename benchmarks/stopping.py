@@ -44,9 +44,7 @@ def main() -> None:
             case = catalogue[kernel].complete(Case.of(kernel, parse_specs(inputs, {"T": tokens})))
             calls.append(checked_call(catalogue[kernel], case, device.place, npu=False))
     tools = {
-        "opledger": lambda call: statistics.median(
-            Sampler(device, Group(), call, None, False).timed(StoppingRule())[0]
-        ),
+        "opledger": lambda call: statistics.median(Sampler(device, Group(), call, None).timed(StoppingRule())[0]),
         "blocked_autorange": lambda call: 1e6 * Timer("call()", globals={"call": call}).blocked_autorange().median,
     }
     seconds, medians = defaultdict(float), defaultdict(lambda: defaultdict(list))

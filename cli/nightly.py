@@ -12,7 +12,7 @@ import typer
 from opledger.cli.options import ConfigOption, JsonOption
 from opledger.cli.output import log, out, print_json
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 
 if TYPE_CHECKING:
     from opledger.tasks.nightly.setup import Setup

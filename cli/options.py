@@ -52,6 +52,13 @@ MtpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Tokens pre
 BatchedTokensOption = Annotated[
     str | None, typer.Option(metavar="N", help="The most tokens in one prefill. Default: four prompts.")
 ]
+EngineOption = Annotated[
+    str | None,
+    typer.Option(metavar="vllm", help="Use the engine that the cluster's `python` has, and its own kernels."),
+]
+LaunchOption = Annotated[
+    str | None, typer.Option(metavar="eager|graph", help="Default: graph for an engine on a device that has graphs.")
+]
 
 _MODEL_KEYS = ("tp", "dp", "ep", "batch", "context", "phase", "quantization", "mtp", "max_batched_tokens")
 

@@ -35,6 +35,8 @@ def plan(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    engine: options.EngineOption = None,
+    launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
     cluster: options.ClusterOption = None,
     stack: options.AnyStackOption = None,
@@ -52,7 +54,9 @@ def plan(
     from opledger.tasks.running.request import Request
 
     models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    request = Request(store, config, cluster, stack, suite, trace, operator, budget, models=models)
+    request = Request(
+        store, config, cluster, stack, suite, trace, operator, budget, models=models, engine=engine, launch=launch
+    )
     site = None if request.target.cluster.stack else survey(request.target)
     shape = site.shape if site else assumed_shape(request.target)
     made = make_plan(request.workload, shape, request.store)

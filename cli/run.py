@@ -27,6 +27,8 @@ def run(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    engine: options.EngineOption = None,
+    launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
     cluster: options.ClusterOption = None,
     stack: options.AnyStackOption = None,
@@ -43,7 +45,9 @@ def run(
     from opledger.tasks.running.request import Request
 
     models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    request = Request(store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models)
+    request = Request(
+        store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
+    )
     request.store.runs.mkdir(parents=True, exist_ok=True)
     try:
         with showing_progress(), prefect_api():

@@ -74,13 +74,14 @@ class Measurement:
     cache: str = ""
     launch: str = Method.launch
     implementation: str = Method.implementation
+    distribution: str = Method.distribution
     attempts: int = 1
     device_seconds: float = 0.0
     place: str = ""
     operator_version: int = 0
     flops: int = 0
     bytes_moved: int = 0
-    # Collectives: the group on the grid, and each member's median. The statistics are the slowest member's.
+    # Collectives: the group on the grid, and each member's median. The statistics are those of each call's minimum.
     ranks: tuple[int, ...] = ()
     rank_median_us: tuple[float, ...] = ()
     # From a profiler: the kernels of one call, longest first, and the longest one's core, state and counters.

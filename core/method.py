@@ -36,6 +36,8 @@ class Method:
     launch: str = "eager"
     # Whose code launched the kernel: `catalogue` for an operator's own declaration, or else an engine's name.
     implementation: str = "catalogue"
+    # How the work was spread: `uneven` KV lengths, or `balanced`, `uniform` or `skewed` routing to experts.
+    distribution: str = ""
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> "Method":

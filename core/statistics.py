@@ -53,6 +53,11 @@ class Reported:
     spread: None = None
 
 
+def without_waiting(rank_samples_us: Sequence[Sequence[float]]) -> list[float]:
+    """Each call's least time over the ranks. The rank that arrives last waits for nobody, so its time is the work."""
+    return list(map(min, zip(*rank_samples_us, strict=False)))
+
+
 def usable(samples_us: Sequence[float]) -> bool:
     return bool(samples_us) and all(0 < sample < math.inf for sample in samples_us)
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainValidator, ValidationError, model_validator
 
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
 from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
+from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Schema, suggest
 
 

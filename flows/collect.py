@@ -22,6 +22,8 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
         steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
         until = last_moment(run, site, request.started, request.until) - audit_seconds(steps)
         carry_out(run, site, until, tasks.shard_steps)
+        if not publish and request.target.validation.nightly:
+            tasks.time_engine(run, site, request.workload)
         publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None
         if auditing and publication and run.stack in publication.rows:
             ending = tasks.audit(request.store, run.stack, request.target, request.workload, steps)

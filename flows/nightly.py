@@ -20,6 +20,7 @@ from opledger.tasks.nightly.setup import (
     TRANSIENT,
     Setup,
     audit_collection,
+    current_snapshot,
     open_store,
     read_collection,
     write_night_report,
@@ -93,6 +94,8 @@ def _publish(setup: Setup, night: Night) -> None:
         night.faults.append(": ".join(filter(None, ("Publishing failed", errors[0].place, errors[0].message))))
     if publication.snapshot:
         night.collections = [_audit(setup, store, each) for each in night.collections]
+        # A validation publishes again, with its result.
+        night.snapshot = current_snapshot(store)
     if publication.snapshot or night.previous:
         night.report = str(_write_report(setup, store, night.own_findings))
 

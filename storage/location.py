@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 from opledger.storage.store import Store
 
 _S3_URL = re.compile(r"s3://[\w.-]{3,255}(/(?!\.\.?(/|$))[\w.+=, -]+)*")

@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
         *_columns(pa.string(), "timing", "cache", "place", "launched_kernels", "core_type", "op_state", "counters"),
         *_columns(pa.string(), "device_name", "driver", "libraries", "environment", "grid", "opledger_version"),
         # Since format 2.
-        *_columns(pa.string(), "cluster", "method", "settings", "launch", "implementation"),
+        *_columns(pa.string(), "cluster", "method", "settings", "launch", "implementation", "distribution"),
         *_columns(pa.string(), "remark", "accepted_from", "counted_in"),
         *_columns(pa.timestamp("ns", "UTC"), "recorded_at"),
         *_columns(pa.int64(), "sequence", "precedence"),
@@ -98,6 +98,7 @@ _ABSENT: dict[str, Any] = {
     "settings": _Derived(_settings, ("environment",)),
     "launch": Method.launch,
     "implementation": Method.implementation,
+    "distribution": Method.distribution,
     "remark": _Derived(_remark, ("status", "reason")),
     "accepted_from": _Derived(_accepted_from, ("reason",)),
     "counted_in": "",

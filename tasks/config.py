@@ -7,15 +7,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from opledger.collectors.operators.engine import EngineName, Launch, Launching
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
 from opledger.core.stack import DeviceKind, Stack, is_safe_name
 from opledger.documents.durations import Duration
+from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 from opledger.documents.workloads import WorkloadSettings
 
@@ -70,6 +71,9 @@ class Measuring(Schema):
     profiled_calls: Annotated[int, Field(ge=3, le=1000)] = 20
     # A model's weights do not stay in the cache; docs/validation.md compares the two.
     cache: Literal["hot", "cold"] = "cold"
+    launch: Launch | None = None
+    kv_lengths: Literal["even", "uneven"] = "even"
+    routing: Literal["balanced", "uniform", "skewed"] = "uniform"
     precision: _Fraction = 0.02
     max_sampling_time: Duration = 1.0
     max_spread: _Fraction = 0.25
@@ -113,6 +117,7 @@ class Environment(Schema):
 
     stack: Annotated[str, AfterValidator(_stack_name)] | None = None
     python: str | None = None
+    engine: EngineName | None = None
     prefix: list[_Word] | None = None
     env: Annotated[dict[str, _Word], BeforeValidator(_variables), Field(repr=False)] = {}
 
@@ -162,6 +167,14 @@ class Keep(Schema):
     captures: Duration = 14 * 86400.0
 
 
+class Validating(Schema):
+    """The `validation` key: whether a night runs the real engine too, and how far a prediction may be from it."""
+
+    nightly: bool = False
+    tolerance: Annotated[float, Field(ge=0)] = 0.1
+    duration: Duration = 5.0
+
+
 class Config(Schema):
     clusters: Annotated[dict[str, Cluster], Field(min_length=1)] = {"local": Cluster()}
     suites: OneOrMore[str] = []
@@ -170,6 +183,7 @@ class Config(Schema):
     tensorcast: TensorCast = TensorCast()
     measure: Measuring = Measuring()
     history: HistorySettings = HistorySettings()
+    validation: Validating = Validating()
     keep: Keep = Keep()
     nightly: Nightly = Nightly()
     collect: Collecting = Collecting()
@@ -187,6 +201,26 @@ class ClusterConfig:
     # Every workload of the configuration, by name. `cluster.workloads` names those that this cluster measures.
     workloads: Mapping[str, WorkloadSettings] = field(default_factory=dict)
     tensorcast: TensorCast = field(default_factory=TensorCast)
+    validation: Validating = field(default_factory=Validating)
+
+    def with_engine(self, engine: str | None, launch: str | None) -> "ClusterConfig":
+        """The target with the command line's `--engine` and `--launch`, where those are given."""
+        cluster, chosen = self.cluster, {}
+        for option, text, known in (("engine", engine, get_args(EngineName)), ("launch", launch, get_args(Launch))):
+            chosen[option] = text and text.strip().lower()
+            if text is not None and chosen[option] not in known:
+                raise InputError(f"--{option}: {text!r} is not known; it can be {' or '.join(known)}")
+        measure = cluster.measure.model_copy(update={"launch": chosen["launch"] or cluster.measure.launch})
+        changes = {"engine": chosen["engine"] or cluster.engine, "measure": measure}
+        return replace(self, cluster=cluster.model_copy(update=changes))
+
+    def launching(self, kind: DeviceKind) -> Launching:
+        """How kernels are launched on that kind of device. vLLM replays graphs on every device that has them."""
+        engine, measure = self.cluster.engine, self.cluster.measure
+        if measure.launch == "graph" and kind == "cpu":
+            raise InputError("a CPU has no graphs, so it cannot be measured with graph launch; use eager")
+        launch = measure.launch or ("graph" if engine and kind != "cpu" else "eager")
+        return Launching(engine, launch, {"kv_lengths": measure.kv_lengths, "routing": measure.routing})
 
     def error(self, key: Key, message: str) -> InputError:
         """An error about one of this cluster's keys, with its file and line where there is a file."""
@@ -270,7 +304,9 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
     checkout = config.tensorcast.path and str(base / user_path(config.tensorcast.path))
     simulator = TensorCast(path=checkout, python=_program(base, config.tensorcast.python))
     complete = cluster.model_copy(update=filled)
-    target = ClusterConfig(name, complete, config.keep, config.history, document, workloads, simulator)
+    target = ClusterConfig(
+        name, complete, config.keep, config.history, document, workloads, simulator, config.validation
+    )
     for unknown in (each for each in cluster.workloads or () if each not in workloads):
         remedy = suggest(unknown, workloads) if workloads else "describe it under `workloads` at the top"
         raise target.error(["workloads"], f"there is no workload {unknown}; {remedy}")

@@ -13,6 +13,7 @@ from opledger.tasks.running import begin, measure
 from opledger.tasks.running.audit import audit_stack
 from opledger.tasks.running.loop import Steps
 from opledger.tasks.running.run import Run
+from opledger.tasks.validating import time_for_night
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -40,3 +41,4 @@ shard_steps = Steps(
 )
 publish_store = step("publish", publish.publish)
 audit = step("audit", audit_stack)
+time_engine = step("time-engine", time_for_night)

@@ -62,6 +62,10 @@ class Device:
         """`count` samples in microseconds. `before` runs ahead of each call, untimed."""
         raise NotImplementedError
 
+    def captured(self, call: Step) -> Step:
+        """A replay of the call as a graph. It returns the tensors that the call returned while it was captured."""
+        raise NotImplementedError(f"a {self.kind} device has no graphs")
+
     def synchronize(self) -> None:
         raise NotImplementedError
 
@@ -74,6 +78,8 @@ class EventTimedDevice(Device):
 
     timing = "event"
     module: Any
+    # The name of the graph's class in `module`.
+    graph_class: ClassVar[str]
 
     def hold_stream(self, count: int) -> None:
         """Keeps the stream busy while the host queues `count` calls, so that samples hold no launch gaps."""
@@ -93,6 +99,17 @@ class EventTimedDevice(Device):
             self.synchronize()
             samples += [start.elapsed_time(end) * 1000 for start, end in events]
         return samples
+
+    def captured(self, call: Step) -> Step:
+        graph, stream = getattr(self.module, self.graph_class)(), self.module.Stream()
+        # Libraries allocate their workspace for a stream at its first call, which a capture does not allow.
+        self.synchronize()
+        with self.module.stream(stream):
+            call()
+        self.synchronize()
+        with self.module.graph(graph, stream=stream):
+            outputs = call()
+        return lambda: (graph.replay(), outputs)[1]
 
     def synchronize(self) -> None:
         self.module.synchronize()

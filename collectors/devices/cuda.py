@@ -17,6 +17,7 @@ class Cuda(EventTimedDevice):
     kind = "cuda"
     backend = "nccl"
     module = torch.cuda
+    graph_class = "CUDAGraph"
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

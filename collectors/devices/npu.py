@@ -20,6 +20,7 @@ _NZ_FORMAT_ID = 29
 class Npu(EventTimedDevice):
     kind = "npu"
     backend = "hccl"
+    graph_class = "NPUGraph"
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

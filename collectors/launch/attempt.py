@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from opledger.core.measurement import Status
+from opledger.core.method import Method
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Attempt:
     rank_samples_us: list[list[float]] = field(default_factory=list)
     timing: str = ""
     cache: str = ""
+    launch: str = Method.launch
+    implementation: str = Method.implementation
+    distribution: str = Method.distribution
     place: str = ""
     device_seconds: float = 0.0
     at_ns: int = field(default_factory=time.time_ns)

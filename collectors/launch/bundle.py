@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opledger.collectors.operators.catalogue import load_plugin
 
-_PACKAGES = ("core", "collectors.devices", "collectors.operators", "collectors.worker")
+_PACKAGES = ("core", "collectors.devices", "collectors.engines", "collectors.operators", "collectors.worker")
 
 _MAIN = """\
 import sys

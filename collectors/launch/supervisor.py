@@ -12,6 +12,7 @@ from typing import Literal
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.bundle import bundled_names
 from opledger.collectors.launch.hosts import Event, HostConnections, Slot, last_words
+from opledger.collectors.operators.engine import Launching
 from opledger.collectors.worker.journal import OUT_OF_MEMORY
 from opledger.core.case import Case
 from opledger.core.measurement import Status
@@ -19,6 +20,10 @@ from opledger.core.stack import DeviceKind
 from opledger.core.stopping import StoppingRule
 
 MSPROF_SWITCHES = ("--task-time=l1", "--ai-core=on", "--aic-metrics=PipeUtilization")
+# vLLM then steps in the worker's own process, and sends and fetches nothing.
+ENGINE_ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "WARNING"} | dict.fromkeys(
+    ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"
+)
 # What HCCL and the operating system log when a port is in use. No case is blamed for that.
 _PORT_TAKEN = re.compile(r"EJ0003|EI0019|Address already in use")
 # Starts in a row that may fail before reaching a case. After that many, all of the lane's cases fail.
@@ -38,6 +43,7 @@ class WorkerSettings:
     startup_timeout_s: float
     case_timeout_s: float
     export_timeout_s: float
+    launching: Launching = field(default_factory=Launching)
 
 
 @dataclass(eq=False)
@@ -153,9 +159,15 @@ class Supervisor:
             "rule": asdict(settings.rule),
             "profiler": settings.profiler,
             "profiled_calls": settings.profiled_calls,
+            "launching": asdict(settings.launching),
             "cases": [case.to_json() for case in launch.cases],
         }
         defaults = {} if endpoint else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if settings.launching.engine:
+            defaults |= ENGINE_ENVIRONMENT | ({} if endpoint else {"VLLM_HOST_IP": "127.0.0.1"})
+            if settings.kind == "cpu":
+                # A CPU device is one core, with one thread.
+                defaults |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         if settings.kind == "npu":
             # Each device has its own range of ports, so jobs on other devices cannot collide with this one.
             # Each start takes the next quarter of the range, in case the last one's ports are still taken.

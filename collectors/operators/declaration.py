@@ -77,6 +77,10 @@ class Operator:
         """The completed case at another token count. Override it if more than the token axes must change."""
         return grown(case, self.token_axes(case), tokens, self.complete)
 
+    def distributed(self, case: Case, distribution: str) -> Case:
+        """The case to launch in its place, where a run's `kv_lengths` or `routing` bears on this kernel."""
+        return case
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [make.like(spec) for spec in case.inputs]
 
@@ -124,6 +128,11 @@ class Operator:
     def runs_dry(self) -> bool:
         """Whether other devices check it without timing it."""
         return type(self).portable is Operator.portable and not self.ascend_only
+
+    @property
+    def is_composition(self) -> bool:
+        """Whether it is a built-in kernel whose portable call only imitates the fused one of a serving stack."""
+        return type(self).__module__.startswith("opledger.") and type(self).npu is not Operator.npu
 
     def complete(self, case: Case) -> Case:
         """The case, validated and with its attributes, slots and outputs filled in."""

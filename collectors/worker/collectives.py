@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,9 +28,12 @@ def pattern(rank: int, size: int, summed: bool) -> torch.Tensor:
 
 
 def checked_collective(
-    collective: Collective, device: Device, rank: int
+    collective: Collective, device: Device, rank: int, communicator: Any = None
 ) -> tuple[Step, Step | None, Callable[[], None]]:
-    """The call, what must run before each repetition of it, and the check of its result."""
+    """The call, what must run before each repetition of it, and the check of its result.
+
+    It goes through an engine's `communicator` if one is given, and otherwise through torch.distributed.
+    """
     op, size, dtype = collective.op, collective.num_devices, torch_dtype(collective.dtype)
     chunk = collective.count // size if op == "all_to_all" else collective.count
     summed = op in ("all_reduce", "reduce_scatter")
@@ -48,6 +52,15 @@ def checked_collective(
             if wrong := int((part.cpu() != span(values, rank * chunk if scatters else 0, chunk)).sum()):
                 raise WrongResult(f"{wrong} of {chunk} elements{'' if summed else f' from rank {source}'} are wrong")
 
+    if communicator:
+        source, method = received if op == "all_reduce" else sent, getattr(communicator, op)
+        arguments = (source,) if op == "all_reduce" else (source, 0)
+
+        def through_engine() -> None:
+            nonlocal received
+            received = method(*arguments)
+
+        return through_engine, (lambda: source.copy_(sent)) if op == "all_reduce" else None, check
     if op == "all_reduce":
         # It works in place: without a fresh copy each time, the values would grow until they overflow.
         return lambda: dist.all_reduce(received), lambda: received.copy_(sent), check

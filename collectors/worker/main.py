@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from opledger.collectors.worker.journal import Journal
-from opledger.collectors.worker.replay_case import REPLAY
+from opledger.collectors.worker.replay_case import ENGINE_STEP, REPLAY
 
 
 def work(directory: Path) -> None:
@@ -24,6 +24,7 @@ def work(directory: Path) -> None:
     # Importing torch takes seconds and can crash, so it comes after the lines above. Its objects live as long as the
     # process, and keeping the garbage collector away from them shortens the start and the exit.
     gc.disable()
+    from opledger.collectors.worker.engine_steps import StepTimer
     from opledger.collectors.worker.measuring import Measurer
     from opledger.collectors.worker.probe import ADAPTERS, probe
     from opledger.collectors.worker.replay import Replayer
@@ -32,11 +33,11 @@ def work(directory: Path) -> None:
     gc.enable()
 
     if job["task"] == "probe":
-        journal.report("answer", answer=probe(job["kind"]))
+        journal.report("answer", answer=probe(job["kind"], job.get("engine")))
     elif job["task"] == "analyse":
         importlib.import_module("torch_npu.profiler.profiler").analyse(job["capture"])
     else:
-        worker = Replayer if job["cases"][0]["kernel_type"] == REPLAY else Measurer
+        worker = {REPLAY: Replayer, ENGINE_STEP: StepTimer}.get(job["cases"][0]["kernel_type"], Measurer)
         worker(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
 
 

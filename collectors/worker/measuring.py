@@ -1,22 +1,26 @@
 """Measuring a job's cases on one rank."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from uuid import uuid4
 
 import torch
 
 from opledger.collectors.devices.base import Device, Step
-from opledger.collectors.operators import torch_npu
+from opledger.collectors.engines.host import HostEngine
+from opledger.collectors.engines.layers import layer_call
+from opledger.collectors.operators import Operator, torch_npu
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.collectors.operators.engine import OVERHEADS, Launching
 from opledger.collectors.operators.faults import explained
 from opledger.collectors.worker.collectives import checked_collective
 from opledger.collectors.worker.group import Distributed, Group
 from opledger.collectors.worker.journal import OUT_OF_MEMORY, Journal
-from opledger.collectors.worker.sampling import Sampler
-from opledger.collectors.worker.trial import WrongResult, checked_call, dry_run
+from opledger.collectors.worker.sampling import Sampler, drawn
+from opledger.collectors.worker.trial import NotCaptured, WrongResult, checked, checked_call, dry_run, made_inputs
 from opledger.core.case import Case
 from opledger.core.collective import Collective, is_collective
 from opledger.core.stopping import StoppingRule
@@ -35,6 +39,21 @@ class Measurer:
         self._group = Distributed(device, job["group"], journal.report) if job["group"] else Group()
         # Texts to keep with the current case, such as generated code. They are reported even if the case raises.
         self._files: dict[str, str] = {}
+        # Whether a capture has failed, which can leave the device's allocator in the middle of it.
+        self._unfit = False
+        self._launching = Launching(**job["launching"])
+        self._place = {"rank": self._group.rank, "size": self._group.size, "device": device.index}
+        self._host: HostEngine | None = None
+        if self._launching.engine:
+            self._place["name"] = self._group.exchange(f"opledger-{uuid4().hex}")[0]
+            self._start_engine([Case.from_json(record) for record in job["cases"]])
+
+    def _start_engine(self, cases: list[Case]) -> None:
+        if any(map(self._is_engines, cases)):
+            self._host = HostEngine(cases, self._device, self._place, self._job["cache"] == "cold")
+
+    def _is_engines(self, case: Case) -> bool:
+        return self._launching.parts(case.kernel_type)["implementation"] == self._launching.engine
 
     def run(self) -> None:
         with torch.no_grad(), self._profiler():
@@ -46,7 +65,8 @@ class Measurer:
                 self._report("result", **outcome, device_seconds=(perf_counter() - start) * self._group.size)
                 self._device.release()
                 operator = self._catalogue.get(record["kernel_type"])
-                if operator and operator.restarts_after_error and outcome["status"] in ("error", "out_of_memory"):
+                failed = outcome["status"] in ("error", "out_of_memory")
+                if self._unfit or (failed and (self._launching.engine or (operator and operator.restarts_after_error))):
                     # An exit between cases, without `done`, makes the supervisor start a new worker for the remaining
                     # cases without failing any.
                     return
@@ -63,6 +83,8 @@ class Measurer:
             outcome = self._measure(serial, case)
         except WrongResult as wrong:
             outcome = {"status": "wrong", "reason": str(wrong)}
+        except NotCaptured as cause:
+            outcome, self._unfit = {"status": "skipped", "reason": str(cause)}, True
         except Exception as error:  # A user's code can raise anything, and that costs its own case alone.
             lacking = isinstance(error, NotImplementedError | ModuleNotFoundError)
             # Other ranks may be waiting inside a collective, so a group can only start afresh.
@@ -77,36 +99,60 @@ class Measurer:
 
     def _measure(self, serial: int, case: Case) -> dict[str, Any]:
         operator = None if is_collective(case.kernel_type) else self._catalogue[case.kernel_type]
-        npu = self._device.kind == "npu"
+        npu, method = self._device.kind == "npu", self._launching.parts(case.kernel_type)
         if operator and not npu and operator.runs_dry:
             return {"status": "untimed", "reason": dry_run(operator, case, self._files)}
         if operator and npu and operator.needs_profiler and not self._job["profiler"]:
             raise NotImplementedError("runs outside torch's stream, where events cannot time it; use `mode: kernel`")
-        call: Step | None = None
-        reset, fault = None, None
-        try:
-            if operator is None:
-                call, reset, check = checked_collective(Collective.from_case(case), self._device, self._group.rank)
-                for step in (reset, call, check):
-                    if step:
-                        step()
-            else:
-                call = checked_call(operator, case, self._device.place, npu, self._files)
-        except WrongResult as wrong:
-            fault = f"rank {self._group.rank}: {wrong}" if self._group.size > 1 else str(wrong)
-        faults = list(filter(None, self._group.exchange(fault)))
-        if faults or call is None:
-            return {"status": "wrong", "reason": faults[0]}
-        cold = self._job["cache"] == "cold" and not is_collective(case.kernel_type)
-        sampler = Sampler(self._device, self._group, call, reset, cold)
-        outcome = {"status": "ok", "cache": "cold" if cold else "hot"}
-        if self._job["profiler"]:
-            sampler.marked(serial, self._job["profiled_calls"])
-            return outcome | {"timing": "kernel"}
-        return outcome | {
-            "timing": self._device.timing,
-            "rank_samples_us": sampler.timed(StoppingRule(**self._job["rule"])),
-        }
+        outcome = {"status": "ok", "cache": self._job["cache"] if operator else "hot", **method}
+        rule = StoppingRule(**self._job["rule"])
+        if case.kernel_type in OVERHEADS:
+            if not self._host:
+                raise NotImplementedError("is an engine's own time; measure it with --engine")
+            return outcome | {"timing": "wall_clock", "rank_samples_us": [drawn(self._host.overhead(case), rule)]}
+        with ExitStack() as state:
+            call: Step | None = None
+            reset, fault = None, None
+            try:
+                call, reset = self._operator(operator, case, state) if operator else self._collective(case)
+            except WrongResult as wrong:
+                fault = f"rank {self._group.rank}: {wrong}" if self._group.size > 1 else str(wrong)
+            faults = list(filter(None, self._group.exchange(fault)))
+            if faults or call is None:
+                return {"status": "wrong", "reason": faults[0]}
+            sampler = Sampler(self._device, self._group, call, reset)
+            if self._job["profiler"]:
+                sampler.marked(serial, self._job["profiled_calls"])
+                return outcome | {"timing": "kernel"}
+            return outcome | {"timing": self._device.timing, "rank_samples_us": sampler.timed(rule)}
+
+    def _collective(self, case: Case) -> tuple[Step, Step | None]:
+        """The checked call, and what runs before each repetition."""
+        communicator = self._host.communicator if self._host and self._is_engines(case) else None
+        call, reset, check = checked_collective(
+            Collective.from_case(case), self._device, self._group.rank, communicator
+        )
+        for step in (reset, call, check):
+            if step:
+                step()
+        return call, reset
+
+    def _operator(self, operator: Operator, case: Case, state: ExitStack) -> tuple[Step, Step | None]:
+        """The same for an operator. `state` lasts until it has been timed."""
+        method, npu = self._launching.parts(case.kernel_type), self._device.kind == "npu"
+        case = operator.distributed(case, method["distribution"]) if method["distribution"] else case
+        capture = self._device.captured if method["launch"] == "graph" else None
+        if self._host and self._is_engines(case):
+            bench, tensors = state.enter_context(self._host.calling()), made_inputs(operator, case, self._device.place)
+            layer = layer_call(bench, case, tensors)
+            call = checked(operator, case, tensors, layer.call, capture, layer.outputs)
+            return call, self._host.as_in_a_step(operator, case, tensors, layer)
+        if self._launching.engine and not npu and operator.is_composition:
+            raise NotImplementedError(
+                f"{self._launching.engine} is not measured for it, and nothing stands in for that"
+            )
+        call = checked_call(operator, case, self._device.place, npu, self._files, capture)
+        return call, self._device.evict_cache if self._job["cache"] == "cold" else None
 
     def _profiler(self) -> AbstractContextManager[Any]:
         """torch_npu's profiler, if the job uses it instead of msprof. The two cannot be nested."""

@@ -1,11 +1,11 @@
-"""A whole trace as one case, so that the supervisor looks after its replay as it does after one kernel."""
+"""A whole trace, or an engine's step, as one case, so that the supervisor looks after it as it does after a kernel."""
 
 from collections.abc import Sequence
 
 from opledger.core.case import Case
 
-# No operator can have this name.
-REPLAY = "(replay)"
+# No operator can have these names.
+REPLAY, ENGINE_STEP = "(replay)", "(engine step)"
 
 
 def replay_case(launches: Sequence[Case], seconds: float) -> Case:

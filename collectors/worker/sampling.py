@@ -1,7 +1,7 @@
 """Warming a call up and sampling it, in step with the job's other ranks."""
 
 import gc
-import statistics
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -11,6 +11,7 @@ import torch
 from opledger.collectors.devices.base import Device, Step
 from opledger.collectors.worker.group import Group
 from opledger.collectors.worker.markers import marker_shape
+from opledger.core.statistics import without_waiting
 from opledger.core.stopping import StoppingRule
 
 # The most calls that a warm-up makes.
@@ -20,28 +21,28 @@ _WARM_UP_SECONDS = 0.005
 
 
 class Sampler:
-    """Times one call. `reset` runs untimed before each repetition, and so does a cache flush if `cold` is set."""
+    """Times one call. `reset` runs untimed before each repetition."""
 
-    def __init__(self, device: Device, group: Group, call: Step, reset: Step | None, cold: bool) -> None:
+    def __init__(self, device: Device, group: Group, call: Step, reset: Step | None) -> None:
         self._device, self._group, self._call = device, group, call
-        steps = [step for step in (reset, device.evict_cache if cold else None) if step]
+        steps = [reset] if reset else []
         # On a CPU there is no stream to keep ranks together, so an early rank would time its wait for the others.
         if group.size > 1 and device.kind == "cpu":
             steps.append(group.barrier)
         self._before: Step | None = (lambda: [step() for step in steps]) if steps else None
 
     def timed(self, rule: StoppingRule) -> list[list[float]]:
-        """Each rank's samples. The stopping rule sees those of the slowest rank, whose time is published."""
+        """Each rank's samples. The stopping rule sees each call's least time, which is published."""
         self._warm_up()
         samples: list[list[float]] = [[] for _ in range(self._group.size)]
-        slowest, elapsed, start = samples[0], 0.0, perf_counter()
+        elapsed, start = 0.0, perf_counter()
         with _without_garbage_collection():
-            while count := rule.more(slowest, elapsed):
+            while count := rule.more(without_waiting(samples), elapsed):
                 own = self._device.time(self._call, count, self._before)
                 batches = self._group.exchange((own, perf_counter() - start))
                 for rank_samples, (batch, _) in zip(samples, batches, strict=True):
                     rank_samples.extend(batch)
-                slowest, elapsed = max(samples, key=statistics.median), max(seconds for _, seconds in batches)
+                elapsed = max(seconds for _, seconds in batches)
         return samples
 
     def marked(self, serial: int, count: int) -> None:
@@ -67,6 +68,15 @@ class Sampler:
             self._device.synchronize()
             if min(self._group.exchange(perf_counter() - start)) > allowed:
                 break
+
+
+def drawn(samples: Iterator[float], rule: StoppingRule) -> list[float]:
+    """As many of an endless supply of samples as the rule asks for. The clock starts after the first."""
+    taken = [next(samples)]
+    start = perf_counter()
+    while count := rule.more(taken, perf_counter() - start):
+        taken += itertools.islice(samples, count)
+    return taken
 
 
 @contextmanager

@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor, TensorSpec, require
+from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor, TensorSpec, require, torch
 from opledger.collectors.operators.reference import WrongResult, mismatch
+from opledger.collectors.worker.journal import OUT_OF_MEMORY
 from opledger.core.case import Case
 
-__all__ = ["WrongResult", "checked_call", "dry_run"]
+__all__ = ["NotCaptured", "WrongResult", "checked", "checked_call", "dry_run", "made_inputs"]
+
+
+class NotCaptured(Exception):
+    """A call does something that a graph cannot hold, such as reading a tensor on the host."""
+
+
+def made_inputs(operator: Operator, case: Case, place: Callable[[Tensor, TensorSpec], Tensor]) -> list[Any]:
+    return operator.inputs(case, Maker(_seed(case), place))
 
 
 def checked_call(
@@ -16,22 +25,52 @@ def checked_call(
     place: Callable[[Tensor, TensorSpec], Tensor],
     npu: bool,
     files: dict[str, str] | None = None,
+    capture: Callable[[Call], Call] | None = None,
 ) -> Call:
-    """The case's call, after one launch whose output matched the reference. Adds its listings to `files`."""
-    tensors = operator.inputs(case, Maker(_seed(case), place))
+    """The declaration's own call, after `checked`. Adds its listings to `files`."""
+    tensors = made_inputs(operator, case, place)
     if files is not None:
         files |= operator.listings(case, tensors)
     call = (operator.npu if npu else operator.portable)(case, tensors)
     require(callable(call), f"its call is a {type(call).__name__}; return a function that launches the kernel")
+    return checked(operator, case, tensors, call, capture, every_launch=npu and operator.checks_every_launch)
+
+
+def checked(
+    operator: Operator,
+    case: Case,
+    tensors: list[Any],
+    call: Call,
+    capture: Callable[[Call], Call] | None,
+    outputs: Callable[[Any], Any] = lambda result: result,
+    every_launch: bool = False,
+) -> Call:
+    """The call to time, after one launch whose `outputs` matched the reference. `capture` makes it a graph's."""
     # Before the launch, because some kernels write into their inputs.
     expected = operator.reference(case, tensors, Picker(_seed(case)))
-    _check(call(), expected)
-    return (lambda: _check(call(), expected)) if npu and operator.checks_every_launch else call
+    if capture:
+        call = _graph_of(call, tensors, capture)
+    _check(outputs(call()), expected)
+    return (lambda: _check(outputs(call()), expected)) if every_launch else call
+
+
+def _graph_of(call: Call, tensors: list[Any], capture: Callable[[Call], Call]) -> Call:
+    """Capturing launches the kernel, so the inputs are put back afterwards."""
+    kept = [(tensor, tensor.clone()) for tensor in tensors if torch.is_tensor(tensor)]
+    try:
+        replay = capture(call)
+    except RuntimeError as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise NotCaptured(f"cannot be captured in a graph: {str(error).strip().splitlines()[0]}") from None
+    for tensor, values in kept:
+        tensor.copy_(values)
+    return replay
 
 
 def dry_run(operator: Operator, case: Case, files: dict[str, str]) -> str:
     """Checks a kernel as far as is possible without its device. Returns a description of what was checked."""
-    tensors = operator.inputs(case, Maker(_seed(case), lambda tensor, _: tensor))
+    tensors = made_inputs(operator, case, lambda tensor, _: tensor)
     files |= operator.listings(case, tensors)
     expected = operator.reference(case, tensors, Picker(_seed(case)))
     done = operator.dry_run(case, tensors)

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from opledger.core.errors import OpledgerError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 from opledger.storage.files import writing
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.remote.head import BucketSnapshots, Head

@@ -10,7 +10,7 @@ from opledger.core.collective import Collective, is_collective
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import Peak
 from opledger.core.measurement import FAILURES, Measurement
-from opledger.core.statistics import Statistics, usable
+from opledger.core.statistics import Statistics, usable, without_waiting
 from opledger.tasks.planning.plan import PlannedCase
 
 _CHECKS = {"wrong": "values", "implausible": "plausibility", "missing": "accounting", "noisy": "noise"}
@@ -61,10 +61,11 @@ def judge(
         reason="a time is zero, negative or not finite" if attempt.status == "ok" and not seen else attempt.reason,
         measured_at_ns=attempt.at_ns,
         statistics=seen,
-        samples_us=tuple(_slowest(attempt)),
+        samples_us=tuple(without_waiting(attempt.rank_samples_us)),
         rank_median_us=tuple(map(statistics.median, attempt.rank_samples_us)) if seen and planned.ranks else (),
         launched_kernels=tuple(attempt.launched_kernels),
         **{name: getattr(attempt, name) for name in ("timing", "cache", "place", "core_type", "op_state", "counters")},
+        **{name: getattr(attempt, name) for name in ("launch", "implementation", "distribution")},
         **common,
     )
     if seen is None:
@@ -98,13 +99,10 @@ def _preference(attempt: Attempt) -> tuple[bool, float]:
     return attempt.status != "wrong", (seen.uncertainty or 0) if seen else float("inf")
 
 
-def _slowest(attempt: Attempt) -> list[float]:
-    return max(filter(None, attempt.rank_samples_us), key=statistics.median, default=[])
-
-
 def statistics_of(attempt: Attempt) -> Statistics | None:
     ranks = attempt.rank_samples_us
-    return Statistics.of(_slowest(attempt)) if attempt.status == "ok" and ranks and all(map(usable, ranks)) else None
+    timed = attempt.status == "ok" and ranks and all(map(usable, ranks))
+    return Statistics.of(without_waiting(ranks)) if timed else None
 
 
 def _above_peak(measurement: Measurement, median_us: float, limits: Limits) -> str:

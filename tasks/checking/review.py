@@ -64,10 +64,12 @@ class ReviewContext:
     # The `settings` of this run's method.
     environment: str = Method.settings
 
-    def history_for(self, case_id: str, timing: str, cache: str, operator_version: int) -> CaseHistory | None:
+    def history_for(self, case_id: str, timed: Attempt | Measurement, operator_version: int) -> CaseHistory | None:
         """The case's history by the method of a time that this run took."""
         history = self.histories.get(case_id)
-        return history.by(Method(timing, cache, operator_version, self.environment)) if history else None
+        launching = (timed.launch, timed.implementation, timed.distribution)
+        method = Method(timed.timing, timed.cache, operator_version, self.environment, *launching)
+        return history.by(method) if history else None
 
     def place(self, attempt: Attempt) -> Place:
         return tuple(self.ranks[name] for name in attempt.place.split() if name in self.ranks)
@@ -198,7 +200,7 @@ class Review:
                 yield _Timed(place, tuple(map(statistics.median, attempt.rank_samples_us)), attempt, seen)
 
     def _history(self, case_id: str, attempt: Attempt) -> CaseHistory | None:
-        return self._context.history_for(case_id, attempt.timing, attempt.cache, self._cases[case_id].operator_version)
+        return self._context.history_for(case_id, attempt, self._cases[case_id].operator_version)
 
     def _weigh(self, case_id: str) -> CaseTrials:
         """Gathers a case's times, the history that they can be compared with, and the test to compare them by."""
@@ -280,9 +282,7 @@ def history_finding(measurement: Measurement, context: ReviewContext) -> Finding
     """The finding for a time that was held back, has changed or is a spike, and None for any other."""
     if not (measurement.statistics and (measurement.remark or measurement.status == "suspect")):
         return None
-    history = context.history_for(
-        measurement.case.id, measurement.timing, measurement.cache, measurement.operator_version
-    )
+    history = context.history_for(measurement.case.id, measurement, measurement.operator_version)
     place, reason, seen_us = str(measurement.case), measurement.reason, measurement.statistics.median_us
     if measurement.status == "suspect":
         kept = "the old value stays published, and " if history else ""

@@ -41,6 +41,7 @@ def worker_settings(site: ProbedCluster, plugins: Sequence[str] = ()) -> WorkerS
         startup_timeout_s=measure.startup_timeout,
         case_timeout_s=measure.case_timeout,
         export_timeout_s=measure.export_timeout,
+        launching=site.target.launching(kind),
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opledger.collectors.launch.hosts import Event, Host, HostConnections, HostError, Slot, last_words
+from opledger.collectors.operators.engine import TESTED_RELEASES
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.hardware import Peak, declared_peak, grid_conflict, grid_of, hardware_named, names_for_chip
@@ -69,6 +70,9 @@ class ProbedCluster:
     def findings(self) -> list[Finding]:
         findings = [Finding("host", "error", cause, self.target.name) for cause in self.lost.values()]
         named, chip = self.shape.stack.device, self.facts["chip"]
+        if self.target.cluster.engine and not _is_tested(detected := detected_stack(self.facts)):
+            message = f"opledger has not been run with vLLM {detected.versions['vllm']}; `validate --model` tests it"
+            findings.append(Finding("engine", "warning", message, self.target.name))
         if named not in (detected_stack(self.facts).device, *names_for_chip(chip)):
             message = f"times are filed under the configured name {named}, and the device calls itself {chip}"
             findings.append(Finding("stack", "warning", message, self.target.name))
@@ -104,6 +108,7 @@ def survey(target: ClusterConfig) -> ProbedCluster:
     hosts, cluster = hosts_of(target), target.cluster
     named = Stack.parse(cluster.stack) if cluster.stack else None
     job = {"task": "probe", "kind": named.kind if named and cluster.device == "auto" else cluster.device}
+    job["engine"] = cluster.engine or ""
     with HostConnections(hosts) as connections:
         endings = connections.call(hosts, cluster.measure.startup_timeout, job=job)
         lost = {ending["host"]: _why_no_answer(connections, ending) for ending in endings if "answer" not in ending}
@@ -119,6 +124,11 @@ def survey(target: ClusterConfig) -> ProbedCluster:
             )
     if named:
         _check_configured_stack(named, stack, facts, target.name)
+    elif cluster.engine and not _is_tested(stack):
+        raise StackMismatch(
+            f"{target.name} has vLLM {stack.versions['vllm']}, and opledger has been run only with "
+            f"{' and '.join(TESTED_RELEASES)}; to try it anyway, name its stack: --stack {stack}"
+        )
     stack = named or stack
     count = min(len(answer["devices"]) for answer in answers.values())
     indices = cluster.devices or list(range(min(count, 2) if stack.kind == "cpu" and not cluster.grid else count))
@@ -140,6 +150,8 @@ def survey(target: ClusterConfig) -> ProbedCluster:
 
 def _why_no_answer(connections: HostConnections, ending: Event) -> str:
     host, words = ending["host"], last_words(ending["code"], ending["log"])
+    if "No module named 'vllm'" in words:
+        words = "vLLM is not installed there; set the cluster's `python` to the interpreter that serves with it"
     return connections.lost(host) or f"{host.name} cannot run the worker with {host.python}: {words}"
 
 
@@ -183,10 +195,12 @@ def detected_stack(facts: Facts) -> Stack:
     libraries = facts["libraries"]
     chip = re.sub(r"[^A-Za-z0-9]+", "_", re.sub(r"\((R|TM)\)|\bCPU\b|@.*", "", facts["chip"])).strip("_")
     version = f"torch{_release(libraries['torch'], 3)}"
-    if facts["kind"] == "cpu":
-        return Stack(f"CPU_{chip}", "pytorch", version)
-    if facts["kind"] == "cuda":
-        return Stack(chip, "pytorch", f"{version}_cuda{libraries['cuda']}")
+    if facts["kind"] != "npu":
+        if engine := facts.get("engine"):
+            version = f"{engine}{_release(libraries[engine], 3)}_{version}"
+        if facts["kind"] == "cpu":
+            return Stack(f"CPU_{chip}", engine or "pytorch", version)
+        return Stack(chip, engine or "pytorch", f"{version}_cuda{libraries['cuda']}")
     if not libraries["cann"]:
         raise StackMismatch(
             "CANN's version cannot be read; source the toolkit's set_env.sh through the cluster's `prefix`"
@@ -196,6 +210,10 @@ def detected_stack(facts: Facts) -> Stack:
     if "vllm-ascend" not in libraries:
         return Stack(device, "torch_npu", version)
     return Stack(device, "vllm_ascend", f"vllm{_release(libraries['vllm-ascend'], 3)}_{version}")
+
+
+def _is_tested(stack: Stack) -> bool:
+    return _release(stack.versions.get("vllm", ""), 2) in TESTED_RELEASES
 
 
 def _release(version: str, parts: int) -> str:
@@ -217,6 +235,8 @@ def _check_configured_stack(named: Stack, detected: Stack, facts: Facts, cluster
     faults = [] if named.kind == facts["kind"] and same_device else [f"the device is {facts['chip']}"]
     if "vllm" in named.framework and "vllm" not in named.versions and not libraries["vllm"]:
         faults.append("vllm is not installed")
+    if facts.get("engine", "") not in named.framework:
+        faults.append(f"a stack that is measured through {facts['engine']} must be named for it")
     for component, version in named.versions.items():
         found = libraries.get(component, "")
         checked = component in ("torch", "vllm", "cann", "cuda", "nccl")

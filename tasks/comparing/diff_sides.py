@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 from opledger.simulators.tensorcast.lookup.tables import stack_directories
 from opledger.storage import snapshots
 from opledger.storage.store import Store

@@ -21,10 +21,10 @@ from opledger.core.groups import group_for, nearest_group
 from opledger.core.statistics import Statistics
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
-from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.traces import Trace, Unanswerable, Unsupported, cases_of
 from opledger.tasks.cluster.devices import occupy, worker_settings
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
+from opledger.tasks.comparing.engine_error import database_of
 from opledger.tasks.planning.plan import Workload
 
 # A trace that launches more kernels than this in one pass is refused.
@@ -98,11 +98,7 @@ def validate(
     """Replays each trace for `seconds`. Also returns the warnings about the devices. Nothing is recorded."""
     if site.lost:
         raise OpledgerError("; ".join(site.lost.values()))
-    if not (directory / FILE_NAME).exists():
-        raise InputError(f"there is no database in {directory}; `opledger run --trace` makes one")
-    database = Tables(directory)
-    if (device := database.mapping.get("device", site.shape.stack.device)) != site.shape.stack.device:
-        raise InputError(f"{directory} holds the times of {device}, and this is {site.shape.stack.device}")
+    database = database_of(directory, site.shape.stack)
     replays = [_prepare(trace, database, workload.catalogue, site.shape) for trace in workload.traces]
     settings = replace(worker_settings(site, workload.plugins), profiler=None)
     settings = replace(settings, case_timeout_s=settings.case_timeout_s + seconds)

@@ -12,8 +12,8 @@ from pathlib import Path
 from opledger.collectors.launch.hosts import HostError
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.paths import user_path
 from opledger.core.stack import Stack, is_safe_name
+from opledger.documents.paths import user_path
 from opledger.storage import snapshots
 from opledger.storage.location import checked_location, is_url, store_at
 from opledger.storage.runs import RunDirectory, run_directories
@@ -24,6 +24,7 @@ from opledger.tasks.report import write_report
 from opledger.tasks.running.audit import audit_configured, measured_layouts
 from opledger.tasks.running.request import Request
 from opledger.tasks.running.run import interrupted_runs
+from opledger.tasks.validating import judge_night
 
 log = logging.getLogger(__name__)
 
@@ -141,14 +142,16 @@ def read_collection(store: Store, collection: Collection) -> Collection:
 def audit_collection(setup: Setup, store: Store, collection: Collection) -> Collection:
     """Audits what a cluster measured of its configured models and traces, if this machine has the simulator.
 
-    The result goes into the run's directory, and a wrong answer fails the collection.
+    It also judges the engine's steps, if the cluster timed any. The results go into the run's directory, and a wrong
+    answer or a prediction beyond the tolerance fails the collection.
     """
     if collection.fault or not collection.runs:
         return collection
     target = setup.configuration.select_one(collection.cluster, collection.stack)
     directory = RunDirectory(store.runs / collection.runs[-1])
-    layouts = measured_layouts(directory.read("manifest"))
-    ending = audit_configured(store, Stack.parse(collection.stack), target, layouts)
+    manifest = directory.read("manifest")
+    ending = audit_configured(store, Stack.parse(collection.stack), target, measured_layouts(manifest))
+    ending.findings.extend(judge_night(store, target, manifest))
     if not (ending.audit or ending.findings):
         return collection
     directory.add_findings(ending.findings)
@@ -156,6 +159,10 @@ def audit_collection(setup: Setup, store: Store, collection: Collection) -> Coll
     store.share()
     wrong = (f"{each.place}: {each.message}" for each in ending.findings if each.severity == "error")
     return replace(collection, fault=next(wrong, ""), findings=[*collection.findings, *ending.findings])
+
+
+def current_snapshot(store: Store) -> str | None:
+    return snapshots.current(store)
 
 
 def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:

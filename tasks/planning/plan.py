@@ -18,6 +18,7 @@ from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
 from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of, read_trace
+from opledger.simulators.tensorcast.workloads.overheads import requests_in, requests_like, with_overhead_cases
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 from opledger.storage.methods import publishable
 from opledger.storage.store import Store
@@ -30,6 +31,9 @@ from opledger.tasks.planning.sweeps import Family
 
 # Why a case is measured, most pressing first. An incremental run leaves out the fresh ones.
 MeasureReason = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
+
+# The version in a collective's method. Version 1 took the slowest rank's median, which includes its waiting.
+_COLLECTIVE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Workload:
         models: ModelChoice | None = None,
     ) -> None:
         workloads = models.workloads(target) if models else []
+        self.target = target
         self.explicit = bool(suites or traces or operators or workloads)
         if not (suites or traces or workloads):
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
@@ -104,10 +109,7 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     planner, free_share, mapping = _Planner(workload, shape), None, None
     if workload.traces or workload.models:
         mapping = _mapping_after_run(workload, shape.stack, store)
-        demands = [model.demand(shape, mapping, workload.catalogue) for model in workload.models]
-        if workload.traces:
-            demands.append(demand_of(workload.traces, mapping, workload.catalogue, shape.stack.kind, shape.grid))
-        demand = Demand.merged(demands)
+        demand = Demand.merged(list(_demands(workload, shape, mapping)))
         free_share = demand.free_share
         for need in demand.needs:
             planner.add(need.case, need.share)
@@ -137,6 +139,16 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     return replace(plan, reserve=[replace(planned, need="refined") for planned in added if not planned.skip])
 
 
+def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Demand]:
+    """Each model's demand, and that of the traces. With an engine they include its time outside kernels."""
+    catalogue, launching = workload.catalogue, workload.target.launching(shape.stack.kind)
+    asked = [(model.demand(shape, mapping, catalogue), requests_in(model.workload)) for model in workload.models]
+    if traces := workload.traces:
+        asked.append((demand_of(traces, mapping, catalogue, shape.stack.kind, shape.grid), requests_like(traces)))
+    for demand, requests in asked:
+        yield with_overhead_cases(demand, requests, launching.launch, catalogue) if launching.engine else demand
+
+
 def _shadows(
     plan: Plan, mapping: dict[str, Any], catalogue: Catalogue, store: Store, stack: Stack
 ) -> Iterator[Finding]:
@@ -150,8 +162,8 @@ def _shadows(
 
 def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:
     """The mapping that will be published once the plugins' kernels have good times. The user's overrides still win."""
-    mapping, overridden = measuring_mapping(store, stack, bool(workload.models)), overridden_ops(store.rules(stack))
-    entries = mapping["operator_mappings"]
+    mapping = measuring_mapping(store, stack, bool(workload.models), bool(workload.target.cluster.engine))
+    entries, overridden = mapping["operator_mappings"], overridden_ops(store.rules(stack))
     for op, kernel in workload.served.items():
         operator = workload.catalogue[kernel]
         # A kernel that this device cannot time will never take a mapped operator over.
@@ -207,7 +219,8 @@ class _Planner:
             return
         collective, shape = is_collective(case.kernel_type), self._shape
         if collective:
-            planned, footprint = PlannedCase(case), 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes)
+            planned = PlannedCase(case, operator_version=_COLLECTIVE_VERSION)
+            footprint = 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes)
             size, tier = case.attrs["num_devices"], case.attrs["topology_tier"]
             ranks = self._group(size, tier) if size > 1 else ()
         else:

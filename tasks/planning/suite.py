@@ -17,8 +17,8 @@ from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import BYTE_GRID, KERNEL_TYPES
 from opledger.core.errors import InputError, InvalidCase
-from opledger.core.paths import user_path
 from opledger.core.tensors import dtype_name, parse_specs
+from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema, suggest
 from opledger.simulators.tensorcast.traces import Trace, read_trace, resized
 from opledger.tasks.config import is_suite_path

@@ -10,8 +10,8 @@ from pathlib import Path
 import yaml
 
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
 from opledger.core.stack import Stack
+from opledger.documents.paths import user_path
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.storage import snapshots
 from opledger.storage.files import locked, replacing

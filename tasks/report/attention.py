@@ -23,6 +23,7 @@ _TITLES = {
     "cluster": "A cluster gave no results",
     "night": "The nightly run failed",
     "values": "Wrong results",
+    "engine-error": "Predictions miss the real engine",
     "plausibility": "Plausibility of times",
     "crashed": "Crashes",
     "timeout": "Timeouts",

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
@@ -60,7 +61,7 @@ class StackReport:
         self._latest = publishable(store, stack)
         self._tables = [published[kernel] for kernel in sorted(published.paths)] if published else []
         self.rows = sum(len(table.rows) for table in self._tables)
-        self.last_run = runs[-1] if runs else None
+        self.last_run = next((run for run in reversed(runs) if run.manifest.get("kind") != "validation"), None)
         old = Tables(baseline.directory) if baseline else None
         self.diff = compare(old, published, (baseline.name, str(stack)), traces) if baseline and published else None
         self.calls = priced_calls(published, traces) if published and traces else []
@@ -101,6 +102,11 @@ class StackReport:
             for kernel in sorted({*tables, *statuses})
         ]
 
+    @property
+    def engine_errors(self) -> dict[str, dict[str, Any]]:
+        """Each model's error against the real engine, as the snapshot states it."""
+        return dict(self.published.mapping.get("engine_validation", {})) if self.published else {}
+
     @cached_property
     def operators(self) -> dict[str, bool]:
         """For each simulator operator that needs a table, whether there is one."""
@@ -131,6 +137,10 @@ class StackReport:
                 "error" if any(each.failed and each.run_id in tonight for each in standing) else "warning"
             )
             yield Finding("standing", severity, f"cases still failed or suspect: {count:,}, such as {example}")
+        for model, result in self.engine_errors.items():
+            if result["worst_error"] > result["tolerance"]:
+                message = f"the worst step is {result['worst_error']:.1%} off, and {result['tolerance']:.0%} is allowed"
+                yield Finding("engine-error", "warning" if result["measured_since"] else "error", message, model)
         if self.unanswered:
             share = sum(share for _, share in self.unanswered)
             message = f"{share:.1%} of the traces' time has no answer, most of it in {self.unanswered[0][0]}"

@@ -14,6 +14,7 @@ from opledger.core.finding import Finding
 from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack
 from opledger.core.workload import Layout
+from opledger.simulators.tensorcast.database.overheads import with_overheads
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
 from opledger.simulators.tensorcast.traces import Trace
@@ -76,7 +77,7 @@ def audit_stack(
     if not steps:
         return Ending(findings=_unaskable(workload))
     log.info("auditing %d steps in TensorCast", len(steps))
-    rows = publishable(store, stack).select([*CASE_COLUMNS, "source", "median_us"]).to_pylist()
+    rows = with_overheads(publishable(store, stack), []).select([*CASE_COLUMNS, "source", "median_us"]).to_pylist()
     # A collective is published with its dispatch overhead and from a pool of stacks, so its table is the reference.
     measured = (row for row in rows if row["source"] == "microbench" and not is_collective(row["kernel_type"]))
     times = [(Case.from_json(row), row["median_us"]) for row in measured]

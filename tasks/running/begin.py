@@ -80,7 +80,8 @@ def is_measured(planned: PlannedCase) -> bool:
 
 def _selector(target: ClusterConfig, stack: Stack, provenance: Provenance | None) -> IncrementalSelector:
     measure = target.cluster.measure
-    return IncrementalSelector(target.history, provenance, measure.profiles(stack.kind), measure.cache)
+    profiled, launching = measure.profiles(stack.kind), target.launching(stack.kind)
+    return IncrementalSelector(target.history, provenance, profiled, measure.cache, launching)
 
 
 def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) -> Iterator[Finding]:

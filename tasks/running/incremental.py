@@ -9,9 +9,10 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from opledger.collectors.operators.engine import OVERHEADS, Launching
 from opledger.core.collective import is_collective
 from opledger.core.measurement import Provenance
 from opledger.core.method import Method, settings_of
@@ -34,16 +35,19 @@ class IncrementalSelector:
     provenance: Provenance | None
     profiled: bool
     cache: str
+    launching: Launching = field(default_factory=Launching)
 
     def method_for(self, planned: PlannedCase, earlier: Method) -> Method:
         """The method by which this run would measure a case. What is not known here is taken from an earlier one."""
         # Without a profiler the device decides the timer, and a stack keeps its device. Only an NPU has a profiler.
         device_timer = "event" if earlier.timing == "kernel" else earlier.timing
+        kernel = planned.case.kernel_type
         return Method(
-            timing="kernel" if self.profiled else device_timer,
-            cache="hot" if is_collective(planned.case.kernel_type) else self.cache,
+            timing="kernel" if self.profiled and kernel not in OVERHEADS else device_timer,
+            cache="hot" if is_collective(kernel) else self.cache,
             operator_version=planned.operator_version,
             settings=self._environment or earlier.settings,
+            **self.launching.parts(kernel),
         )
 
     @cached_property

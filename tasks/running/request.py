@@ -38,6 +38,8 @@ class Request:
         incremental: bool = False,
         started: float | None = None,
         models: ModelChoice | None = None,
+        engine: str | None = None,
+        launch: str | None = None,
     ) -> None:
         """The budget counts from `started`, a monotonic time, or else from now."""
         self.incremental, self.started = incremental, started or time.monotonic()
@@ -46,7 +48,8 @@ class Request:
         except ValueError as error:
             raise InputError(f"--budget: {error}") from None
         self.store = store_at(store)
-        self.target = Configuration.load(Path(config) if config else None).select_one(cluster, stack)
+        configuration = Configuration.load(Path(config) if config else None)
+        self.target = configuration.select_one(cluster, stack).with_engine(engine, launch)
         self.workload = Workload(self.target, suites or (), traces or (), operators or (), models)
 
 

@@ -237,12 +237,15 @@ def conditions(site: ProbedCluster) -> dict[str, Any]:
     """The part of a manifest that must not change while a run lasts."""
     measure = site.target.cluster.measure
     limits = Limits(measure.max_spread, measure.max_uncertainty, site.peak, site.facts["cache_bytes"])
+    # A run that is launched in the default way says nothing of it, as none did before there was a choice.
+    chosen = measure.model_dump(include={"launch", "kv_lengths", "routing"}, exclude_defaults=True)
+    chosen |= site.target.cluster.model_dump(include={"engine"}, exclude_defaults=True)
     return {
         "stack": str(site.shape.stack),
         "cluster": site.target.name,
         "provenance": asdict(site.provenance) | {"grid": list(site.shape.grid)},
         "limits": asdict(limits),
-        "measure": measure.model_dump(include={"mode", "profiler", "cache"}),
+        "measure": measure.model_dump(include={"mode", "profiler", "cache"}) | chosen,
     }
 
 

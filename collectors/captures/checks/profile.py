@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from opledger.collectors.captures.batch import TEXT_COLUMNS
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"

@@ -91,6 +91,8 @@ def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
         cells = pa.chunked_array([mapped(asked_spelling, rows[name])]) if name.endswith("dtypes") else rows[name]
         columns[heading] = cells if name.endswith("shapes") else mapped(_text, cells)
     columns[AVERAGE] = pc.round(rows["average"], 6)
+    if "overhead_us" in rows.column_names and pc.any(pc.greater(rows["overhead_us"], 0)).as_py():
+        columns["Engine Overhead(us)"] = pc.round(rows["overhead_us"], 6)
     profiles = candidates.select(["mean_us", "median_us", "std_us", "counters"]).take(rows["profile"])
     if rows["profile"].null_count < len(rows):
         for heading, name in (("Average", "mean_us"), ("Median", "median_us"), ("Std", "std_us")):

@@ -14,10 +14,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from opledger.collectors.operators.catalogue import load_catalogue
+from opledger.collectors.operators.engine import ENGINE_KERNELS
 from opledger.core.collective import is_collective
 from opledger.core.finding import Finding, passed
 from opledger.core.hardware import grid_of
+from opledger.core.method import Method
 from opledger.core.stack import Stack, is_safe_name
+from opledger.simulators.tensorcast.database import overheads
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
 from opledger.simulators.tensorcast.database.copy_tables import published_tables, respelling_for
 from opledger.simulators.tensorcast.database.kernel_tables import ran_as
@@ -32,7 +35,7 @@ from opledger.simulators.tensorcast.mapping.generate import (
     render,
 )
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
-from opledger.storage import ledger, methods, snapshots
+from opledger.storage import ledger, methods, snapshots, validations
 from opledger.storage.latest import latest, newest
 from opledger.storage.store import Store, WriteConflict
 
@@ -63,9 +66,13 @@ def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
     return respelling_for(mapping_for(stack, store.rules(stack), references(), evidence_of(stack, rows)), rows).mapping
 
 
-def measuring_mapping(store: Store, stack: Stack, ranges: bool = False) -> dict[str, Any]:
-    """The current mapping before re-spelling, to plan from. With `ranges`, as it will be once a model is measured."""
+def measuring_mapping(store: Store, stack: Stack, ranges: bool = False, engine: bool = False) -> dict[str, Any]:
+    """The current mapping before re-spelling, to plan from.
+
+    With `ranges` it is as it will be once a model is measured, and with `engine` once an engine's layers are.
+    """
     evidence = evidence_of(stack, methods.publishable(store, stack))
+    evidence = replace(evidence, by_engine=ENGINE_KERNELS) if engine else evidence
     return mapping_for(stack, store.rules(stack), references(), evidence, ranges)
 
 
@@ -108,9 +115,10 @@ def _attempt(store: Store, references: References) -> Publication:
             # The method of a collective is chosen again, for the whole pool.
             own = [finding for finding in own if not is_collective(finding.place)]
             evidence = evidence_of(stack, rows)
-            rows = rows.filter(pc.invert(_are_collectives(rows)))
+            rows = overheads.with_overheads(rows.filter(pc.invert(_are_collectives(rows))), own)
             respelling = respelling_for(mapping_for(stack, store.rules(stack), references, evidence), rows)
             mapping, counts[stack] = respelling.mapping, 0
+            mapping |= _about_the_engine(store, stack, rows, evidence)
             for name, table, measured in published_tables(rows, respelling, own):
                 _write(draft / str(stack), name, table)
                 counts[stack] += measured
@@ -132,6 +140,16 @@ def _attempt(store: Store, references: References) -> Publication:
         if not counts or not passed(findings):
             return Publication(None, {}, findings)
         return Publication(snapshots.commit(store, draft), counts, findings)
+
+
+def _about_the_engine(store: Store, stack: Stack, rows: pa.Table, evidence: ObservedKernels) -> dict[str, Any]:
+    """The mapping's keys for the overheads that rows carry, and for each model's error against the real engine."""
+    errors = {
+        model: result | {"measured_since": result.get("newest_run") != evidence.provenance["newest_run"]}
+        for model, result in validations.newest(store, stack).items()
+    }
+    keys = {"engine_overhead": overheads.declared(rows), "engine_validation": errors}
+    return {key: value for key, value in keys.items() if value}
 
 
 def _are_collectives(rows: pa.Table) -> pa.ChunkedArray:
@@ -162,9 +180,15 @@ def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
         "newest_run": rows["run_id"][-1].as_py(),
         **methods.described(rows),
     }
+    engines = pc.not_equal(rows["implementation"], Method.implementation)
+    by_engine = frozenset(pc.unique(rows["kernel_type"].filter(engines)).to_pylist())
+    library = f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library
+    # An engine has a communicator of its own, whose times no other stack may share.
+    library += f"+{stack.version}" if by_engine else ""
     return ObservedKernels(
         grid=_grid(last["grid"]),
-        communication_library=f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library,
+        by_engine=by_engine,
+        communication_library=library,
         collection_date=pc.strftime(rows["measured_at"][-1], "%Y-%m-%d").as_py(),
         kernels=frozenset(pc.unique(rows["kernel_type"]).to_pylist()),
         launched=launched,

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from opledger.core.errors import InputError
 from opledger.core.hardware import grid_of
-from opledger.core.paths import user_path
 from opledger.core.stack import DeviceKind, Stack
+from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import suggest
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
 from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table

@@ -16,6 +16,8 @@ from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
 from opledger.simulators.tensorcast.mapping.rules.user import apply_user_rules
 
 FILE_NAME = "op_mapping.yaml"
+# The built-in rule files for a stack that is measured through an engine, each with the kernel that it needs from it.
+ENGINE_RULES = {"engine": "FusedInferAttentionScore", "engine-experts": "FusedMoE"}
 
 # For each kernel type, its entry under `torch_npu_reference`.
 References = Mapping[str, dict[str, Any]]
@@ -31,6 +33,8 @@ class ObservedKernels:
     kernels: frozenset[str] = frozenset()
     launched: Mapping[str, Counter[str]] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
+    # The kernels whose rows were measured through an engine.
+    by_engine: frozenset[str] = frozenset()
 
 
 def reference(api: str, aclnn: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -49,7 +53,8 @@ def mapping_for(
     rules = builtin_rules(stack)
     _follow_evidence(rules, evidence.launched)
     if user_rules:
-        apply_user_rules(rules, user_rules, evidence.kernels, ranges)
+        engine_rules = [name for name, kernel in ENGINE_RULES.items() if kernel in evidence.by_engine]
+        apply_user_rules(rules, user_rules, evidence.kernels, ranges, engine_rules)
     library = evidence.communication_library or stack.communication_library
     if rules.dispatch_overhead_us:
         # Stacks with one communication library share its tables, so calibrated ones need a directory of their own.

@@ -61,10 +61,24 @@ class ModelConfig:
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()[:16]
 
+    @property
+    def _language(self) -> Mapping[str, Any]:
+        nested = self.values.get("text_config")
+        return nested if isinstance(nested, dict) else self.values
+
+    def kv_bytes_per_token(self, tp: int) -> int:
+        """What one rank caches of a token in all layers, in bf16. Latent attention needs less."""
+        names = ("num_hidden_layers", "num_attention_heads", "hidden_size")
+        layers, heads, width = sizes = [self._language.get(name, 0) for name in names]
+        if not all(type(size) is int and size > 0 for size in sizes):
+            raise InputError(f"{self.path} must give {', '.join(names)} for the engine's KV cache to be sized")
+        # Where the file is silent, a model's class may have a default that is larger than width / heads.
+        dim = self._language.get("head_dim") or max(width // heads, 128)
+        return int(4 * layers * dim * -(-(self._language.get("num_key_value_heads") or heads) // tp))
+
     def check_heads(self, tp: int) -> None:
         """Each rank needs whole heads. KV heads may instead be repeated, over a whole number of ranks each."""
-        language = self.values.get("text_config") if isinstance(self.values.get("text_config"), dict) else self.values
-        heads, kv_heads = ((language or {}).get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+        heads, kv_heads = (self._language.get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
         if type(heads) is int and heads % tp:
             raise InputError(f"TP {tp} does not divide the {heads} attention heads of {self.path}")
         if type(kv_heads) is int and kv_heads > 0 and kv_heads % tp and tp % kv_heads:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from opledger.core.errors import InputError
-from opledger.core.paths import user_path
+from opledger.documents.paths import user_path
 
 CHECKOUT_VARIABLE, PYTHON_VARIABLE = "OPLEDGER_TENSORCAST", "OPLEDGER_TENSORCAST_PYTHON"
 

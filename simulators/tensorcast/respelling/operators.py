@@ -156,6 +156,17 @@ def _gated_experts(cases: Sequence[Case]) -> Iterator[Spelled]:
             yield _expert_product(case, (depth, width), width // 2)
 
 
+def _fused_experts(cases: Sequence[Case]) -> Iterator[Spelled]:
+    """The simulator's output is the first product's, for every routed token and after SwiGLU."""
+    for case, weight in _weights(cases).items():
+        routed = sum(spec.shape[0] for spec in case.inputs[: case.attrs["experts"]] if spec.shape)
+        output = TensorSpec((routed, weight[1] // 2), case.outputs[0].dtype)
+        seen = (len(case.inputs), output.dtype, weight[1])
+        yield Spelled(
+            case, case.inputs, [output], (seen, weight, case.attrs.get("pool"), case.attrs.get("top_k")), seen
+        )
+
+
 def _plain_experts(cases: Sequence[Case]) -> Iterator[Spelled]:
     weights = _weights(cases)
     known = set(weights.values())
@@ -292,6 +303,16 @@ SPELLINGS = (
             pooled=True,
         )
         for op, kernel in (("aten.add.Tensor", "Add"), ("aten.mul.Tensor", "Mul"), ("aten.neg.default", "Neg"))
+    ),
+    Spelling(
+        "fused_experts",
+        _ops("grouped_matmul_swiglu"),
+        ("FusedMoE",),
+        "by the tokens of all experts together, with the first product's output",
+        _fused_experts,
+        by_output=True,
+        exact=False,
+        for_ranges=True,
     ),
     Spelling(
         "gated_experts",

@@ -52,6 +52,8 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     tensor_parallel: int | None = None
     asked: Query | None = None
+    # For a product of experts: how many the device has, and to how many each token goes, where the trace shows both.
+    routing: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:

@@ -45,7 +45,13 @@ def searches_of(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
     by_axes = entry.get("kernel_types_by_input_rank", {})
     kernels = tuple(dict.fromkeys([*by_axes.get(axes, by_axes.get(str(axes), ())), *kernels]))
     outputs = call.outputs if inputs == call.inputs else ()
-    return [Query(kernels, inputs, outputs, entry.get("tc_input_count"), attrs=_scalars(call))]
+    attrs = _scalars(call)
+    if kernels[0] == "FusedMoE":
+        if not call.routing:
+            raise Unanswerable("the trace does not show how many experts there are, and how many each token has")
+        # That kernel is the whole layer, and its output is not this call's.
+        attrs, outputs = attrs | dict(zip(("pool", "top_k"), call.routing, strict=True)), ()
+    return [Query(kernels, inputs, outputs, entry.get("tc_input_count"), attrs=attrs)]
 
 
 def under_sequence_parallelism(case: Case, entry: Entry) -> list[Case]:

@@ -96,8 +96,12 @@ def _read_events(name: str, events: Iterable[Any]) -> Trace:
             raise InputError(f"trace {name}, event {number}: {error}") from None
         counts[position] += 1
         order.append(position)
-    width = _tensor_parallel(calls)
-    return Trace(name, tuple(replace(call, tensor_parallel=width) for call in calls), (*counts,), (*times,), order)
+    width, routing = _tensor_parallel(calls), _routing(calls)
+    placed = (
+        replace(call, tensor_parallel=width, routing=routing if call.name.startswith("grouped_matmul") else None)
+        for call in calls
+    )
+    return Trace(name, tuple(placed), (*counts,), (*times,), order)
 
 
 def _check_size(name: str, calls: int, characters: int) -> None:
@@ -113,6 +117,16 @@ def _call(op: str, inputs: str, output: str) -> Call:
         raise ValueError("its name, Inputs and Output must be text")
     args, kwargs = parse_inputs(inputs)
     return Call(op, args, parse(output), kwargs)
+
+
+def _routing(calls: list[Call]) -> tuple[int, int] | None:
+    """The experts on one device and those of one token, from the router and the group that exchanges tokens."""
+    chosen = {call.inputs[1].shape[-1] for call in calls if call.name == "init_routing_v2" and call.inputs[1:]}
+    routers = (call for call in calls if call.name == "topk" or call.name.startswith("moe_gating_top_k"))
+    experts = max((call.inputs[0].shape[-1] for call in routers if call.inputs), default=0)
+    groups = (call.args[-1] for call in calls if call.name == "all_to_all" and call.args)
+    pool = experts // max((len(group) for group in groups if isinstance(group, tuple) and group), default=1)
+    return (pool, min(pool, *chosen)) if pool and len(chosen) == 1 else None
 
 
 def _tensor_parallel(calls: list[Call]) -> int | None:

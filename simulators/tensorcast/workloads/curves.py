@@ -144,7 +144,7 @@ def _padding(case: Case, operator: Operator) -> tuple[float, _Resize]:
 
 
 _RULES: dict[str, Callable[[Case, Operator], tuple[float, _Resize]]] = {
-    **dict.fromkeys(["GroupedMatmul", "GroupedMatmulSwigluQuant", "ConcatD"], _listed),
+    **dict.fromkeys(["GroupedMatmul", "GroupedMatmulSwigluQuant", "FusedMoE", "ConcatD"], _listed),
     **dict.fromkeys(["ArgMaxV2", "TensorMove", "Neg", "BitwiseNot"], _first_axis),
     "BatchMatMulV2": _batched_product,
     "Index": _index,

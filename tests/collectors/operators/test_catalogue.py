@@ -10,12 +10,14 @@ from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UP
 
 from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
 from opledger.collectors.operators.builtin.quantise import to_int8_by_token
+from opledger.collectors.operators.engine import OVERHEADS
 from opledger.collectors.operators.reference import mismatch
 from opledger.collectors.worker.trial import checked_call
 from opledger.core.case import Case
 from opledger.core.errors import InvalidCase
 
-PORTABLE = [case for case in VALID if not CATALOGUE[case.kernel_type].ascend_only]
+KERNELS = [case for case in VALID if case.kernel_type not in OVERHEADS]
+PORTABLE = [case for case in KERNELS if not CATALOGUE[case.kernel_type].ascend_only]
 
 
 def on_host(tensor, spec):
@@ -38,7 +40,7 @@ def test_the_manual_lists_every_kernel_but_for_unary_functions_that_describe_the
     assert {kernel for kernel in CATALOGUE if f"`{kernel}`" not in manual} <= described
 
 
-@pytest.mark.parametrize("case", VALID, ids=str)
+@pytest.mark.parametrize("case", KERNELS, ids=str)
 def test_a_complete_case_survives_the_ledgers_text_and_a_second_completion(case):
     operator = CATALOGUE[case.kernel_type]
     whole = operator.complete(case)

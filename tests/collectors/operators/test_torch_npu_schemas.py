@@ -13,10 +13,11 @@ from opledger.core.tensors import DTYPES
 
 pytestmark = pytest.mark.vendor
 
-FROM_VLLM_ASCEND = {
-    kernel for kernel, operator in CATALOGUE.items() if operator.ascend.api.startswith(("vllm", "torch.ops."))
-}
-SAMPLES = [pytest.param(at, id=str(case)) for at, case in enumerate(VALID) if case.kernel_type not in FROM_VLLM_ASCEND]
+# The kernels without a call for Ascend are an engine's.
+APIS = {kernel: operator.ascend.api for kernel, operator in CATALOGUE.items() if operator.ascend}
+FROM_VLLM_ASCEND = {kernel for kernel, api in APIS.items() if api.startswith(("vllm", "torch.ops."))}
+FROM_TORCH_NPU = APIS.keys() - FROM_VLLM_ASCEND
+SAMPLES = [pytest.param(at, id=str(case)) for at, case in enumerate(VALID) if case.kernel_type in FROM_TORCH_NPU]
 
 
 @pytest.fixture(scope="module")

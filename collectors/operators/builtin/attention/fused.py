@@ -24,6 +24,7 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.lengths import block_table, length_attributes, request_lengths, settled
+from opledger.collectors.operators.tokens import sized
 from opledger.core.tensors import HOLE
 
 SLOT_COUNT = 31
@@ -133,6 +134,25 @@ class FusedInferAttentionScore(Operator):
             expect(key_rope, "the key RoPE", (*key.shape[:-1], query_rope.shape[-1] * merged), query.dtype)
         return [TensorSpec((query.shape[1], query.shape[0], 1, dim), query.dtype) if latent else query]
 
+    def distributed(self, case: Case, distribution: str) -> Case:
+        """Spreads equal cached lengths evenly from half to one and a half times their mean, which is kept."""
+        attrs = case.attrs
+        batch, length = attrs["batch_size"], attrs["avg_seq_len"]
+        cached = length - case.inputs[0].shape[0] // batch
+        if attrs["kv_cache_mode"] != "paged" or batch == 1 or set(attrs["actual_seq_lengths_kv_values"]) != {length}:
+            return case
+        lengths = [length + int(cached * (2 * request - batch + 1) / (2 * batch - 2)) for request in range(batch)]
+        blocks = sum(math.ceil(each / attrs["block_size"]) for each in lengths)
+        slots = (slot for slot in (0, 1, 2, QUERY_ROPE, KEY_ROPE) if not case.inputs[slot].absent)
+        inputs = [
+            sized(case.inputs[slot], 0, blocks) if slot in (1, 2, KEY_ROPE) else case.inputs[slot] for slot in slots
+        ]
+        given = {
+            "actual_seq_lengths_values": attrs["actual_seq_lengths_values"],
+            "actual_seq_lengths_kv_values": lengths,
+        }
+        return self.complete(Case.of(case.kernel_type, inputs, (), given))
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         specs = case.inputs
         tensors = [
@@ -236,6 +256,16 @@ class FusedInferAttentionScore(Operator):
 
 def _key_width(case: Case) -> int:
     return case.inputs[0].shape[-1] + sum(case.inputs[QUERY_ROPE].shape[-1:])
+
+
+def paged_requests(case: Case, tensors: list[Any]) -> tuple[list[int], list[Tensor], list[Tensor]]:
+    """The number of each request's new tokens, and all of its keys and its values as (tokens, KV heads, dim)."""
+    operands, requests = _Operands.of(case, tensors), _requests(case, tensors)
+    keys, values = (
+        [cache[blocks].flatten(0, 1)[:length] for _, length, blocks in requests]
+        for cache in (operands.key, operands.value)
+    )
+    return [len(tokens) for tokens, _, _ in requests], keys, values
 
 
 def _requests(case: Case, tensors: list[Any]) -> list[tuple[range, int, list[int]]]:

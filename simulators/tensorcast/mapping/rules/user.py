@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -72,15 +72,18 @@ class _UserRules(Schema):
     adopted_from: str | None = None
 
 
-def apply_user_rules(rules: Rules, directory: Path, measured: Collection[str], ranges: bool = False) -> None:
+def apply_user_rules(
+    rules: Rules, directory: Path, measured: Collection[str], ranges: bool = False, engine_rules: Sequence[str] = ()
+) -> None:
     """An entry replaces the whole entry beneath it, and `null` removes one.
 
     A plugin's entry replaces one only once its kernel is among the `measured`: a failure must not cost a good answer.
     """
     for name, origin in ((ADOPTED, "adopted"), (PLUGINS, "plugin"), (OVERRIDES, "override")):
-        # The rules for ranges amend an adopted database's entries too, and yield to plugins and to the user.
-        if name == PLUGINS and (ranges or (directory / RANGES).exists()):
-            apply_builtin(rules, "ranges")
+        # The rules for ranges and engines amend an adopted database's entries too, and yield to plugins and the user.
+        if name == PLUGINS:
+            for layer in [*["ranges"] * (ranges or (directory / RANGES).exists()), *engine_rules]:
+                apply_builtin(rules, layer)
         if not (directory / name).exists():
             continue
         document = Document.read(directory / name)
