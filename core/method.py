@@ -57,7 +57,8 @@ class Method:
 
     def to_json(self) -> dict[str, Any]:
         """For published databases, which name the variables and leave their values in the ledger."""
-        return asdict(self) | {"settings": sorted(json.loads(self.settings))}
+        parts = asdict(self) | {"settings": sorted(json.loads(self.settings))}
+        return {name: part for name, part in parts.items() if name != "distribution" or part}
 
     def contrast(self, other: "Method") -> str:
         """Says how this method differs from another, as in `cache hot, not cold`."""

@@ -22,9 +22,6 @@ class Attempt:
     rank_samples_us: list[list[float]] = field(default_factory=list)
     timing: str = ""
     cache: str = ""
-    launch: str = Method.launch
-    implementation: str = Method.implementation
-    distribution: str = Method.distribution
     place: str = ""
     device_seconds: float = 0.0
     at_ns: int = field(default_factory=time.time_ns)
@@ -33,3 +30,8 @@ class Attempt:
     op_state: str = ""
     counters: dict[str, float] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    launch: str = Method.launch
+    implementation: str = Method.implementation
+    distribution: str = Method.distribution
+    # Whether it belongs to a run that was planned when a group's time was its slowest rank's, waiting included.
+    by_slowest_rank: bool = False

@@ -61,7 +61,7 @@ def judge(
         reason="a time is zero, negative or not finite" if attempt.status == "ok" and not seen else attempt.reason,
         measured_at_ns=attempt.at_ns,
         statistics=seen,
-        samples_us=tuple(without_waiting(attempt.rank_samples_us)),
+        samples_us=tuple(_samples_of(attempt)),
         rank_median_us=tuple(map(statistics.median, attempt.rank_samples_us)) if seen and planned.ranks else (),
         launched_kernels=tuple(attempt.launched_kernels),
         **{name: getattr(attempt, name) for name in ("timing", "cache", "place", "core_type", "op_state", "counters")},
@@ -99,10 +99,17 @@ def _preference(attempt: Attempt) -> tuple[bool, float]:
     return attempt.status != "wrong", (seen.uncertainty or 0) if seen else float("inf")
 
 
+def _samples_of(attempt: Attempt) -> list[float]:
+    ranks = attempt.rank_samples_us
+    if attempt.by_slowest_rank:
+        return max(filter(None, ranks), key=statistics.median, default=[])
+    return without_waiting(ranks)
+
+
 def statistics_of(attempt: Attempt) -> Statistics | None:
     ranks = attempt.rank_samples_us
     timed = attempt.status == "ok" and ranks and all(map(usable, ranks))
-    return Statistics.of(without_waiting(ranks)) if timed else None
+    return Statistics.of(_samples_of(attempt)) if timed else None
 
 
 def _above_peak(measurement: Measurement, median_us: float, limits: Limits) -> str:

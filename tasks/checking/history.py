@@ -43,7 +43,8 @@ _FOLD_ROWS = 500_000
 _INDEXED_ROWS = 10_000
 
 _COPIED = ("run_id", "case_id", "kernel_type", "cluster", "status", "remark", "median_us", "device_seconds", "sequence")
-_COLUMNS = (*_COPIED, "method", *METHOD_COLUMNS, "source", "accepted_from", "measured_at", "driver", "libraries")
+_DERIVED_FROM = ("source", "accepted_from", "measured_at", "driver", "libraries", "rank_median_us")
+_COLUMNS = (*_COPIED, "method", *METHOD_COLUMNS, *_DERIVED_FROM)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class CaseHistory:
     device_seconds: float
     method: Method
     software: str
+    # Its slowest rank's median over its own, which leaves the waiting out. It is 1 for a single device.
+    waiting: float
     # The histories by the other methods that have measured the case.
     others: tuple["CaseHistory", ...] = ()
 
@@ -96,6 +99,7 @@ class _Row(NamedTuple):
     # The run that took the time, which for an accepted one is not the run that recorded it.
     measured_in: str
     software: str
+    slowest_rank_us: float
     method: Method
 
     @property
@@ -186,6 +190,7 @@ def _summary(rows: Sequence[_Row], method: Method) -> tuple[CaseHistory, list[fl
         device_seconds=last.device_seconds,
         method=last.method,
         software=last.software,
+        waiting=max(1.0, last.slowest_rank_us / last.median_us),
     )
     return history, [abs(after - before) for before, after in itertools.pairwise(scattered)]
 
@@ -228,11 +233,14 @@ def _narrowed(rows: pa.Table) -> pa.Table:
     """The microbenchmarks that were tried, or left in doubt, with the columns of a `_Row`."""
     untried = pc.and_(pc.is_in(rows["status"], pa.array(["deferred", "skipped"])), pc.equal(rows["remark"], ""))
     rows = rows.filter(pc.and_not(pc.equal(rows["source"], "microbench"), untried))
+    medians, slowest = rows["rank_median_us"].combine_chunks(), np.zeros(len(rows))
+    np.maximum.at(slowest, pc.list_parent_indices(medians).to_numpy(), medians.flatten().to_numpy())
     return with_columns(
         rows.select([*_COPIED, "method", *METHOD_COLUMNS]),
         measured_at_ns=rows["measured_at"].cast(pa.int64()),
         measured_in=pc.if_else(pc.equal(rows["accepted_from"], ""), rows["run_id"], rows["accepted_from"]),
         software=mapped(software_digest, rows["driver"], rows["libraries"]),
+        slowest_rank_us=slowest,
     )
 
 

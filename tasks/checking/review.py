@@ -43,6 +43,8 @@ _WALL_CLOCK_NOISE = 0.07
 # A time is a spike if it is this many times above both of its neighbours on a curve, or as far below both. Smaller
 # steps and dips are common on real curves.
 _SPIKE = 1.5
+# A rank stands apart if its time and the nearest other rank's differ by this factor.
+_APART = 1.5
 
 
 @dataclass
@@ -80,10 +82,17 @@ class ReviewContext:
 
 @dataclass(frozen=True)
 class _Timed(Trial):
-    """An attempt that gave a time."""
+    """An attempt that gave a time. `rank_us` is scaled down by its usual waiting, to compare with the history."""
 
     attempt: Attempt
     seen: Statistics
+
+    @property
+    def time_us(self) -> float:
+        """The time that would be published. If one rank stands apart from the others, it is the slowest's."""
+        ordered = sorted(self.rank_us)
+        apart = len(ordered) > 1 and max(ordered[1] / ordered[0], ordered[-1] / ordered[-2]) > _APART
+        return ordered[-1] if apart else self.seen.median_us
 
 
 class _Conclusion(NamedTuple):
@@ -197,7 +206,10 @@ class Review:
         for attempt in self._attempts[planned.case.id]:
             place, seen = self._context.place(attempt), statistics_of(attempt)
             if seen and (not planned.ranks or not place or place in self._groups(planned.ranks)):
-                yield _Timed(place, tuple(map(statistics.median, attempt.rank_samples_us)), attempt, seen)
+                # Without a history, nothing says how much of the ranks' difference is usual.
+                history, ranks = self._history(planned.case.id, attempt), attempt.rank_samples_us
+                medians = (statistics.median(own) / history.waiting if history else seen.median_us for own in ranks)
+                yield _Timed(place, tuple(medians), attempt, seen)
 
     def _history(self, case_id: str, attempt: Attempt) -> CaseHistory | None:
         return self._context.history_for(case_id, attempt, self._cases[case_id].operator_version)

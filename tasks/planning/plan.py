@@ -33,7 +33,7 @@ from opledger.tasks.planning.sweeps import Family
 MeasureReason = Literal["missing", "changed", "suspect", "widened", "refined", "stale", "canary", "fresh"]
 
 # The version in a collective's method. Version 1 took the slowest rank's median, which includes its waiting.
-_COLLECTIVE_VERSION = 2
+COLLECTIVE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class _Planner:
             return
         collective, shape = is_collective(case.kernel_type), self._shape
         if collective:
-            planned = PlannedCase(case, operator_version=_COLLECTIVE_VERSION)
+            planned = PlannedCase(case, operator_version=COLLECTIVE_VERSION)
             footprint = 2 * (case.inputs[0].nbytes + case.outputs[0].nbytes)
             size, tier = case.attrs["num_devices"], case.attrs["topology_tier"]
             ranks = self._group(size, tier) if size > 1 else ()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from opledger.collectors.launch.attempt import Attempt
+from opledger.core.collective import is_collective
 from opledger.core.hardware import Peak
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.method import settings_of
@@ -26,7 +27,7 @@ from opledger.tasks.checking.history import CaseHistory, read_histories
 from opledger.tasks.checking.review import Review, ReviewContext, history_finding
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import HistorySettings
-from opledger.tasks.planning.plan import Plan, PlannedCase
+from opledger.tasks.planning.plan import COLLECTIVE_VERSION, Plan, PlannedCase
 from opledger.tasks.planning.sweeps import Family
 from opledger.tasks.running.stopwatch import Stopwatch
 
@@ -49,8 +50,11 @@ class Run:
         self.limits = Limits(**limits | {"peak": limits["peak"] and Peak(**limits["peak"])})
         self.planned = [PlannedCase.from_json(record) for record in directory.read("plan")]
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
+        # An earlier release's run goes on by the method that its plan names.
+        collectives = (each for each in self.planned if is_collective(each.case.kernel_type))
+        self._by_slowest_rank = {each.case.id for each in collectives if each.operator_version < COLLECTIVE_VERSION}
         for record in directory.recover_journal():
-            self.attempts[record["case_id"]].append(Attempt(**record))
+            self._keep(Attempt(**record))
         rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "remark"]).to_pylist()
         self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
         self.changed = {row["case_id"] for row in rows if row["remark"] == "changed"}
@@ -110,8 +114,12 @@ class Run:
         self.directory.keep(attempt.case_id, attempt.files)
         attempt = replace(attempt, files={})
         self.directory.append_to_journal(vars(attempt))
-        self.attempts[attempt.case_id].append(attempt)
+        self._keep(attempt)
         self.show_progress()
+
+    def _keep(self, attempt: Attempt) -> None:
+        by_slowest_rank = attempt.case_id in self._by_slowest_rank
+        self.attempts[attempt.case_id].append(replace(attempt, by_slowest_rank=by_slowest_rank))
 
     def show_progress(self) -> None:
         log.debug("measuring", extra={"progress": (len(self.attempts), self.manifest["runnable"])})

@@ -83,13 +83,13 @@ def test_the_ledger_keeps_samples_and_provenance(first_run):
         assert "torch" in json.loads(row.libraries)
 
 
-def test_a_collective_reports_its_slowest_rank_in_each_dtype(first_run):
+def test_a_collective_reports_no_ranks_waiting_in_each_dtype(first_run):
     ledger = first_run[1]
     collectives = ledger[ledger.kernel_type.str.startswith("hcom_")]
     assert collectives.groupby("kernel_type").input_dtypes.nunique().tolist() == [4] * 4
     for row in collectives.itertuples():
         assert list(row.ranks) == [0, 1]
-        assert row.median_us == pytest.approx(max(row.rank_median_us))
+        assert 0 < row.median_us <= min(row.rank_median_us)
         assert 0 < row.bus_bandwidth_gb_s <= row.algorithm_bandwidth_gb_s
 
 

@@ -131,12 +131,12 @@ def test_a_wrong_or_stalled_collective_fails_alone(collectives):
     assert collectives.row("hcom_allReduce_", "202").status == "timeout"
 
 
-def test_a_collective_counts_once_and_reports_its_slowest_rank(collectives):
+def test_a_collective_counts_once_and_reports_each_calls_least_time(collectives):
     assert list(collectives.row("hcom_allReduce_", "4000").rank_median_us) == [5, 10]
     table = rows(Path(collectives.summary["database"], "../../hccl/v8.5/hcom_allReduce_.csv"))
     assert [list(row.values()) for row in table] == [
-        ["2000", "2", "DT_BF16", "2", "4.00", "0.50"],
-        ["8000", "2", "DT_BF16", "2", "10.00", "0.80"],
+        ["2000", "2", "DT_BF16", "2", "2.00", "1.00"],
+        ["8000", "2", "DT_BF16", "2", "5.00", "1.60"],
     ]
 
 

@@ -80,3 +80,11 @@ def test_a_slow_rank_says_nothing_against_its_card_s_operators(tmp_path):
     summary = cluster.run(lambda case, ranks, _: [100, 200] if len(ranks) > 1 else 100)
     assert names(summary) == ["node:card1"] and summary.cases["suspect"] == 4
     assert "node:card1" in set(cluster.ledger(summary).query("kernel_type == 'Add'").place[2:])
+
+
+@pytest.mark.parametrize("times", [[100, 180], [200, 200, 100, 200]])
+def test_ranks_that_always_wait_are_no_change_and_no_fault(tmp_path, times):
+    cluster = Cluster(tmp_path, collectives=[PAIRS | {"ranks": len(times)}], grid=(len(times),))
+    cluster.run(lambda *_: times)
+    summary = cluster.run(lambda *_: times)
+    assert (summary.findings, set(cluster.ledger().median_us)) == ([], {100})
