@@ -2,8 +2,9 @@
 
     python vllm_steps.py MODEL TP RESULT.json decode:BATCH:CONTEXT prefill:BATCH:CONTEXT ...
 
-The result has the samples of each point, in microseconds. Unlike `opledger validate`, it computes the prefill that sets
-up a decode, and above TP 1 it leaves vLLM its default of one process for each rank beside the scheduler.
+The result has the samples of each point, in microseconds. The points take turns, so that each is timed at several
+moments. Unlike `opledger validate`, it computes the prefill that sets up a decode, and above TP 1 it leaves vLLM its
+default of one process for each rank beside the scheduler.
 """
 
 import itertools
@@ -14,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-DECODE_STEPS, WARM_STEPS, PREFILLS = 24, 4, 5
+ROUNDS, DECODE_STEPS, WARM_STEPS, PREFILLS = 3, 24, 4, 3
 
 
 def main() -> None:
@@ -48,14 +49,15 @@ def main() -> None:
             times.append((time.perf_counter() - start) * 1e6)
         return times[:count]
 
-    samples = []
-    for phase, batch, context in (point.split(":") for point in named):
+    samples: dict[str, list[float]] = {point: [] for point in named}
+    for point in named * ROUNDS:
+        phase, batch, context = point.split(":")
         if phase == "decode":
             prompt = int(context) - WARM_STEPS - DECODE_STEPS // 2
-            samples.append(steps(int(batch), prompt, 1 + WARM_STEPS + DECODE_STEPS)[-DECODE_STEPS:])
+            samples[point] += steps(int(batch), prompt, 1 + WARM_STEPS + DECODE_STEPS)[-DECODE_STEPS:]
         else:
-            samples.append([steps(int(batch), int(context), 1)[0] for _ in range(1 + PREFILLS)][1:])
-    Path(result).write_text(json.dumps(samples))
+            samples[point] += [steps(int(batch), int(context), 1)[0] for _ in range(1 + PREFILLS)][1:]
+    Path(result).write_text(json.dumps(list(samples.values())))
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ def plan(
     histories = read_histories(request.store, shape.stack, request.target.name if config or site else "")
     needed = with_needs(made, histories, request.target, shape.stack, site.provenance if site else None)
     made.cases = [planned for planned in needed if not incremental or planned.need != "fresh"]
-    seconds = device_seconds(made.cases, histories, shape.stack.kind)
+    repeats = 1 if budget else request.target.repeats(shape.stack.kind, len(made.cases))
+    seconds = device_seconds(made.cases, histories, shape.stack.kind, repeats)
     # A plan for a stack alone has the simulator's whole grid, and assumes that one device measures.
     described = request.target.cluster.devices or request.target.cluster.hosts
     devices = len(site.operator_slots()) if site else len(shape.ranks) if described else 1

@@ -58,6 +58,9 @@ def _as_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
 
 
+# A larger plan is measured once, unless `measure.repeats` says otherwise.
+_MOST_CASES_REPEATED = 200
+
 _Word = Annotated[str, BeforeValidator(_as_text)]
 _Fraction = Annotated[float, Field(gt=0)]
 _Pool = Annotated[str, AfterValidator(_pool_name)]
@@ -76,6 +79,7 @@ class Measuring(Schema):
     routing: Literal["balanced", "uniform", "skewed"] = "uniform"
     precision: _Fraction = 0.02
     max_sampling_time: Duration = 1.0
+    repeats: Literal[1, 3, 5, 7, 9] | None = None
     max_spread: _Fraction = 0.25
     max_uncertainty: _Fraction = 0.5
     case_timeout: Duration = 300.0
@@ -221,6 +225,15 @@ class ClusterConfig:
             raise InputError("a CPU has no graphs, so it cannot be measured with graph launch; use eager")
         launch = measure.launch or ("graph" if engine and kind != "cpu" else "eager")
         return Launching(engine, launch, {"kv_lengths": measure.kv_lengths, "routing": measure.routing})
+
+    def repeats(self, kind: DeviceKind, cases: int) -> int:
+        """In how many rounds each of a plan's cases is measured.
+
+        A shared CPU changes its speed from second to second. An engine's step rests on a few rows, so the moments at
+        which those were timed would decide its prediction.
+        """
+        few_for_an_engine = self.cluster.engine and kind == "cpu" and cases <= _MOST_CASES_REPEATED
+        return self.cluster.measure.repeats or (5 if few_for_an_engine else 1)
 
     def error(self, key: Key, message: str) -> InputError:
         """An error about one of this cluster's keys, with its file and line where there is a file."""

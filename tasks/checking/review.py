@@ -132,12 +132,12 @@ class Review:
         self.avoided = [*self._slow, *self._found]
         self._spikes = dict(self._find_spikes()) if checked else {}
 
-    def wanted(self) -> list[PlannedCase]:
-        """The cases to measure next, or none once all are settled.
+    def wanted(self, repeats: int = 1) -> list[PlannedCase]:
+        """The cases to measure next, or none once all are settled and have had `repeats` attempts.
 
         They all have the same ranks: their own group's, or those of another that is tried in its place.
         """
-        wanted = [self._placed(planned) for planned in self._cases.values() if self._wants(planned)]
+        wanted = [self._placed(planned) for planned in self._cases.values() if self._wants(planned, repeats)]
         for place, slow_cases in self._found.items():
             if probe := self._narrowed(place, slow_cases)[1]:
                 wanted.append(probe)
@@ -237,6 +237,8 @@ class Review:
 
     def _verdict(self, case_id: str) -> Verdict:
         case, times = self._evidence[case_id], [timed.time_us for timed in self._trusted(case_id)]
+        # Among many repeats, one that was disturbed is no disagreement.
+        times = sorted(times)[1:-1] if len(times) > 3 else times
         return case.change_test.verdict(times, case.history) if case.history else Verdict("steady")
 
     def _find_spikes(self) -> Iterator[tuple[str, tuple[float, float]]]:
@@ -248,7 +250,7 @@ class Review:
                 if any(_is_spike(each, beside) for each in own[case_id]):
                     yield case_id, beside
 
-    def _wants(self, planned: PlannedCase) -> bool:
+    def _wants(self, planned: PlannedCase, repeats: int) -> bool:
         case_id = planned.case.id
         attempts = self._attempts[case_id]
         if planned.skip or wants_another(attempts, self._context.limits):
@@ -256,6 +258,8 @@ class Review:
         # A failure in a later try is not worth repeating: the case has shown all that it will.
         if not self._timed[case_id] or attempts[-1].status != "ok":
             return False
+        if len(attempts) < repeats:
+            return True
         if self._only_slow(case_id):
             elsewhere = self._groups(planned.ranks) if planned.ranks else [(r,) for r in self._context.ranks.values()]
             return any(avoids(place, self.avoided) for place in elsewhere) and len(attempts) < _MOST_ATTEMPTS

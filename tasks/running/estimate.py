@@ -21,7 +21,7 @@ _CASES_TO_CALIBRATE = 20
 
 
 def device_seconds(
-    cases: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], kind: DeviceKind
+    cases: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], kind: DeviceKind, repeats: int = 1
 ) -> dict[str, float]:
     """Each case's time on one device, by its id: what it took last time, or else an estimate from its work."""
     operations_s, bytes_s = _RATES[kind]
@@ -29,7 +29,7 @@ def device_seconds(
     def estimate(planned: PlannedCase) -> float:
         inputs = sum(spec.nbytes for spec in planned.case.inputs)
         call = planned.flops / operations_s + (planned.bytes_moved or inputs) / bytes_s
-        return _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
+        return repeats * (_CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND)
 
     estimates = {planned.case.id: estimate(planned) for planned in cases if not planned.skip}
     took = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}

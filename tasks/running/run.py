@@ -94,6 +94,7 @@ class Run:
             "state": "running",
             "started_at": _now(),
             "runnable": sum(not planned.skip for planned in plan.cases),
+            "repeats": site.target.repeats(site.shape.stack.kind, len(plan.cases)),
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
             **dict.fromkeys(Stopwatch().totals(), 0.0),
@@ -171,12 +172,13 @@ class Run:
 
     def rounds(self, cases: Sequence[PlannedCase], until: float = math.inf) -> Iterator[list[PlannedCase]]:
         """Yields the cases to measure in each round: first all of them, then those whose attempts leave a doubt."""
-        attempts = -1
+        # Under a budget, a repeat would take the time of a case that has had no turn.
+        attempts, repeats = -1, self.manifest.get("repeats", 1) if until == math.inf else 1
         # A round that added no attempt would only be repeated.
         while time.monotonic() < until and attempts < (attempts := sum(map(len, self.attempts.values()))):
             review = Review(self.unrecorded(cases), self.attempts, self.context)
             self.avoided = review.avoided
-            if wanted := review.wanted():
+            if wanted := review.wanted(repeats):
                 yield wanted
 
     def check(self, cases: Sequence[PlannedCase], until: float = math.inf) -> list[Measurement]:

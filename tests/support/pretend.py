@@ -36,7 +36,7 @@ class Cluster:
         self.store, self.timing, self.environment = directory / "store", "event", {}
         self.configure(operators, collectives, **history)
 
-    def configure(self, operators=(), collectives=(), plugins=(), name="test", cache="hot", **history):
+    def configure(self, operators=(), collectives=(), plugins=(), name="test", cache="hot", repeats=1, **history):
         self.cache = cache
         suite = {"operators": list(operators), "collectives": list(collectives), "plugins": list(plugins)}
         cluster = {"devices": list(range(math.prod(self.grid)))}
@@ -44,7 +44,7 @@ class Cluster:
             "clusters": {name: cluster},
             "suites": "suite.yaml",
             "history": history,
-            "measure": {"cache": cache},
+            "measure": {"cache": cache, "repeats": repeats},
         }
         for stem, content in (("suite", suite), ("config", config)):
             (self.directory / f"{stem}.yaml").write_text(yaml.safe_dump(content))

@@ -46,6 +46,14 @@ def test_graph_launch_is_the_default_where_the_engines_is(engine, launch, kind, 
     assert [launching.parts(kernel)["launch"] for kernel in ("RmsNorm", "hcom_allReduce_")] == [expected, "eager"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "kind", "cases", "expected"),
+    [("vllm", "cpu", 200, 5), ("vllm", "cpu", 201, 1), ("vllm", "npu", 20, 1), (None, "cpu", 20, 1)],
+)
+def test_only_an_engines_small_plan_on_a_cpu_is_repeated_unasked(engine, kind, cases, expected):
+    assert Configuration.load(None).targets[0].with_engine(engine, None).repeats(kind, cases) == expected
+
+
 def test_a_cpu_says_that_it_has_no_graphs():
     with pytest.raises(InputError, match="no graphs"):
         Configuration.load(None).targets[0].with_engine(None, "graph").launching("cpu")

@@ -1,4 +1,5 @@
 import random
+import time
 
 import pytest
 from made_up import CPU, case, record, timed
@@ -55,6 +56,17 @@ def test_a_wrong_result_in_the_second_try_stands(cluster):
 def test_a_run_in_which_everything_is_held_back_still_succeeds(cluster):
     summary = cluster.run(lambda case, ranks, earlier: 100 if earlier else 300, published=True)
     assert summary.ok and summary.cases == {"ok": 0, "suspect": 4} and set(cluster.published().values()) == {100}
+
+
+def test_of_repeats_the_middle_time_counts_and_one_that_was_disturbed_is_no_disagreement(cluster):
+    cluster.configure([sweep()], repeats=5)
+    summary = cluster.run(at(2, 300, 99, 103, 102, 98), published=True)
+    assert len(cluster.tried) == 20 and summary.cases == {"ok": 4} and cluster.published()[2] == 102
+
+
+def test_a_run_with_a_budget_repeats_nothing(cluster):
+    cluster.configure([sweep()], repeats=5)
+    assert cluster.run(until=time.monotonic() + 1000).cases == {"ok": 4} and len(cluster.tried) == 4
 
 
 def test_the_checks_can_be_turned_off(cluster):
