@@ -1,14 +1,18 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
+
+from opledger.core.errors import InputError
 
 if TYPE_CHECKING:
     from opledger.tasks.planning.models import ModelChoice
 
 DEFAULT_STORE = "./opledger-store"
+_Value = TypeVar("_Value")
 
 StoreOption = Annotated[str, typer.Option("--store", metavar="DIR|URL", help="The store.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
@@ -61,6 +65,14 @@ LaunchOption = Annotated[
 ]
 
 _MODEL_KEYS = ("tp", "dp", "ep", "batch", "context", "phase", "quantization", "mtp", "max_batched_tokens")
+
+
+def parsed(option: str, text: str | None, parse: Callable[[str], _Value]) -> _Value | None:
+    """An option's value, or None if it was not given. A refusal names the option."""
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
 
 
 def model_choice(names: list[str] | None, *values: str | None) -> "ModelChoice":

@@ -50,29 +50,27 @@ def validate(
         str | None, typer.Option(metavar="TIME", help="How long to run each point or trace. Default: 5s.")
     ] = None,
     tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="X", help="Fail if a ratio is further from 1. Default: 0.1, or 0.15 for a trace."),
+        str | None,
+        typer.Option(metavar="X", help="Fail if a ratio is further from 1. Default: 0.1, or 0.15 for a trace."),
     ] = None,
     store: options.StoreOption = options.DEFAULT_STORE,
     as_json: options.JsonOption = False,
 ) -> None:
     """Compare a database's prediction with the real engine's step, or its rows with a replay of a trace."""
     from opledger.documents.durations import seconds
+    from opledger.documents.fractions import limit
     from opledger.tasks.running.request import Request
 
-    try:
-        allowed = None if duration is None else seconds(duration)
-    except ValueError as error:
-        raise InputError(f"--duration: {error}") from None
+    allowed, furthest = options.parsed("--duration", duration, seconds), options.parsed("--tolerance", tolerance, limit)
     if (model or engine or launch) and (trace or suite):
         raise InputError("a trace is replayed without an engine; give --trace, or --model with --engine")
     models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
     request = Request(store, config, cluster, stack, suite, trace, models=models, engine=engine, launch=launch)
     if model or engine or (request.workload.models and request.target.cluster.engine):
-        findings = _against_the_engine(request, database, allowed, tolerance, as_json)
+        findings = _against_the_engine(request, database, allowed, furthest, as_json)
     else:
-        limit = _REPLAY_TOLERANCE if tolerance is None else tolerance
-        findings = _against_a_replay(request, database, _REPLAY_SECONDS if allowed is None else allowed, limit, as_json)
+        furthest = _REPLAY_TOLERANCE if furthest is None else furthest
+        findings = _against_a_replay(request, database, allowed or _REPLAY_SECONDS, furthest, as_json)
     if not as_json:
         print_findings(findings, per_check=5)
     raise typer.Exit(0 if passed(findings) else 1)

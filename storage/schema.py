@@ -20,7 +20,8 @@ from opledger.storage.columns import mapped
 # know. Raise the version only when an older reader would publish a wrong number.
 # 1: a row replaces one of the same case and source that has an earlier `measured_at`.
 # 2: it replaces one that was recorded earlier, and only if both have the same method and cluster.
-FORMAT_VERSION = 2
+# 3: a part can retract rows, an engine's rows are published with its overheads, and grids stay apart.
+FORMAT_VERSION = 3
 VERSION_KEY = b"opledger.format_version"
 
 

@@ -24,7 +24,9 @@ def newest(store: Store, stack: Stack) -> dict[str, dict[str, Any]]:
     path = store.rules(stack) / _FILE_NAME
     try:
         results: dict[str, dict[str, Any]] = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
+        if not all(isinstance(result["worst_error"] + result["tolerance"], float) for result in results.values()):
+            raise ValueError("a model has no error")
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}); delete it, and validate again") from None
     return results
 

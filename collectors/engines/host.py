@@ -77,7 +77,7 @@ class HostEngine:
                 copies = [tensor.clone() if torch.is_tensor(tensor) else tensor for tensor in tensors]
                 steps.append(layer_call(self._bench, case, copies).call)
             steps += [self._bench.forward, self._weights.sum]
-        steps += [lambda tensor=tensor: tensor.mul_(1) for tensor in layer.activations]
+        steps += [layer.vary, *(lambda tensor=tensor: tensor.mul_(1) for tensor in layer.activations)]
         return lambda: [step() for step in steps]
 
     def overhead(self, case: Case) -> Iterator[float]:

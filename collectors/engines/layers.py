@@ -17,12 +17,14 @@ from opledger.collectors.operators.builtin.norm import EPSILON
 class LayerCall:
     """One call of a layer. `outputs` turns its result into the declaration's outputs, and is not timed.
 
-    `activations` are the inputs that the step's previous kernel would have just written.
+    `activations` are the inputs that the step's previous kernel would have just written. `vary` changes the
+    inputs in place between two calls, so that a captured graph sees the change too.
     """
 
     call: Call
     activations: Sequence[torch.Tensor]
     outputs: Callable[[Any], Any] = lambda result: result
+    vary: Call = lambda: None
 
 
 def layer_call(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
@@ -93,7 +95,8 @@ def _attention(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
 def _experts(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
     x, gate_up, down, logits = tensors
     layer, draws = bench.experts(gate_up, down, case.attrs["top_k"]), itertools.cycle(logits.unbind())
-    return LayerCall(lambda: layer(x, next(draws)), [x, logits])
+    drawn = next(draws).clone()
+    return LayerCall(lambda: layer(x, drawn), [x, drawn], vary=lambda: drawn.copy_(next(draws)))
 
 
 _BUILDERS: dict[str, Callable[[Workbench, Case, list[Any]], LayerCall]] = {

@@ -1,6 +1,7 @@
 """All that depends on vLLM's version: starting it, stepping it, and the names and arguments of its layers.
 
-It has run on vLLM 0.32. What is marked with an older version was read in the source of vLLM and vllm-ascend 0.18.
+It has run on vLLM 0.32. What is said of 0.18 or of vllm-ascend was read in the source: vLLM 0.18, and vllm-ascend 0.18
+and 0.23.
 vLLM is imported inside functions, because it reads its environment and picks its platform when it is imported.
 """
 
@@ -49,6 +50,16 @@ def _has(module: str) -> bool:
         return False
 
 
+@contextmanager
+def _shared_memory(name: str) -> Iterator[None]:
+    """Removes the CPU communicator's files once every rank has mapped them, since a kill would leave them behind."""
+    try:
+        yield
+    finally:
+        for file in Path("/dev/shm").glob(f"{name}-*"):
+            file.unlink(missing_ok=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Capacity:
     """The most that one step must hold: requests, new tokens, the tokens of one request, and bytes of KV cache."""
@@ -80,7 +91,7 @@ class Vllm:
         executor = uniproc_executor.ExecutorWithExternalLauncher if size > 1 else uniproc_executor.UniProcExecutor
         # Left alone, one rank would open a port and take device 0, and all groups on a CPU would share their memory.
         meeting = (f"file://{directory / place['name']}", rank, place["device"])
-        with patch.object(executor, "_distributed_args", lambda _: meeting):
+        with patch.object(executor, "_distributed_args", lambda _: meeting), _shared_memory(place["name"]):
             llm = LLM(
                 model=str(directory),
                 load_format="dummy",
@@ -95,9 +106,6 @@ class Vllm:
                 kv_cache_memory_bytes=capacity.kv_bytes,
                 **arguments,
             )
-        # Every rank has mapped the CPU communicator's memory by now, and a kill would leave its files behind.
-        for file in Path("/dev/shm").glob(f"{place['name']}-*"):
-            file.unlink(missing_ok=True)
         self._engine, self._ids = llm.llm_engine, map(str, itertools.count())
         self.config = self._engine.vllm_config
         (self.model,) = llm.apply_model(lambda model: model)
@@ -240,7 +248,12 @@ class Workbench:
             layer = make(**sizes, renormalize=True, prefix=self._name())
             owner = getattr(layer, "routed_experts", layer)
             self._loaded(owner, w13_weight=gate_up, w2_weight=down)
-            return layer
+        if down.device.type == "npu":
+            # vllm-ascend chooses in each step how tokens reach the experts, and for the host's dense model it has not.
+            on_one_rank = import_module("vllm_ascend.ascend_forward_context").MoECommType.ALLGATHER
+            method = import_module("vllm_ascend.ops.fused_moe.moe_comm_method").get_moe_comm_method(on_one_rank)
+            self._context.moe_comm_type, self._context.moe_comm_method = on_one_rank, method
+        return layer
 
     def attention(self, heads: int, new: Sequence[int], keys: Sequence[torch.Tensor], values: Sequence[Any]) -> Any:
         """A layer in a step of requests with so many `new` tokens, whose paged cache holds those keys and values.

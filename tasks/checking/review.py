@@ -189,7 +189,7 @@ class Review:
             furthest = max(trusted, key=lambda timed: abs(math.log(timed.time_us / level)))
             reason = f"held back: usually {format_us(level)}, it took {took}, {why}"
             return _Conclusion([furthest], held=True, reason=reason)
-        middle = [sorted(trusted, key=lambda timed: timed.time_us)[len(trusted) // 2]] if trusted[2:] else trusted
+        middle = _middle(trusted)
         if case.history and verdict.finding == "changed":
             reason = f"changed: usually {format_us(case.history.level_us)}, it took {took}"
             return _Conclusion(middle, remark="changed", reason=reason)
@@ -198,7 +198,7 @@ class Review:
             if not trusted[1:]:
                 return _Conclusion(trusted, held=True, reason=f"held back: {outside}, and could not be measured again")
             fitting = [timed for timed in trusted if not _is_spike(timed.time_us, beside)]
-            return _Conclusion(fitting) if fitting else _Conclusion(middle, remark="spike", reason=outside)
+            return _Conclusion(_middle(fitting)) if fitting else _Conclusion(middle, remark="spike", reason=outside)
         return _Conclusion(middle)
 
     def _timed_attempts(self, planned: PlannedCase) -> Iterator[_Timed]:
@@ -310,6 +310,11 @@ def history_finding(measurement: Measurement, context: ReviewContext) -> Finding
         message = f"{seen_us / history.level_us - 1:+.0%}, {reason}"
         return Finding("change", "warning", message, place, format_us(history.level_us), format_us(seen_us))
     return Finding("neighbours", "info", f"{reason}; published, because it repeated", place, seen=format_us(seen_us))
+
+
+def _middle(timed: list[_Timed]) -> list[_Timed]:
+    """The attempt with the middle time. Of two, neither is in the middle, and both stay."""
+    return [sorted(timed, key=lambda each: each.time_us)[len(timed) // 2]] if timed[2:] else timed
 
 
 def _is_spike(time_us: float, beside: tuple[float, float]) -> bool:

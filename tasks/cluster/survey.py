@@ -73,6 +73,9 @@ class ProbedCluster:
         if self.target.cluster.engine and not _is_tested(detected := detected_stack(self.facts)):
             message = f"opledger has not been run with vLLM {detected.versions['vllm']}; `validate --model` tests it"
             findings.append(Finding("engine", "warning", message, self.target.name))
+        if self.shape.stack.framework == "vllm" and not self.target.cluster.engine:
+            message = "the stack is named for vLLM, but the times are not those of its kernels; give --engine vllm"
+            findings.append(Finding("engine", "warning", message, self.target.name))
         if named not in (detected_stack(self.facts).device, *names_for_chip(chip)):
             message = f"times are filed under the configured name {named}, and the device calls itself {chip}"
             findings.append(Finding("stack", "warning", message, self.target.name))

@@ -12,6 +12,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.database.overheads import CARRIERS
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.workloads.prediction import Prediction, predictions
@@ -115,7 +116,7 @@ def results_of(
     comparisons: Sequence[Comparison], tables: Tables, conditions: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """What is stored and published of each model. A model goes by its directory's name, without the path to it."""
-    newest_run = tables.mapping.get("provenance", {}).get("newest_run")
+    database = DatabaseDirectory.open(tables.directory).answers_digest()
     results = {}
     for name in dict.fromkeys(each.real.model for each in comparisons):
         own = [each for each in comparisons if each.real.model == name]
@@ -124,7 +125,8 @@ def results_of(
         results[(path.parent if path.suffix == ".json" else path).name] = {
             **conditions,
             **errors_of(own),
-            "newest_run": newest_run,
+            "guessed": sorted({op for each in own for op in each.predicted.guessed}),
+            "database": database,
             "points": points,
         }
     return results

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Literal
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
+from opledger.collectors.operators.engine import ENGINE_KERNELS
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
@@ -16,6 +17,7 @@ from opledger.core.stack import Stack
 from opledger.core.workload import Layout
 from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
+from opledger.simulators.tensorcast.mapping.generate import ENGINE_RULES
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
 from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of, read_trace
 from opledger.simulators.tensorcast.workloads.overheads import requests_in, requests_like, with_overhead_cases
@@ -162,7 +164,7 @@ def _shadows(
 
 def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:
     """The mapping that will be published once the plugins' kernels have good times. The user's overrides still win."""
-    mapping = measuring_mapping(store, stack, bool(workload.models), bool(workload.target.cluster.engine))
+    mapping = measuring_mapping(store, stack, bool(workload.models), _engine_kernels(workload))
     entries, overridden = mapping["operator_mappings"], overridden_ops(store.rules(stack))
     for op, kernel in workload.served.items():
         operator = workload.catalogue[kernel]
@@ -171,6 +173,14 @@ def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[s
         if op not in overridden and (timed or op not in entries):
             entries[op] = {"kernel_type": kernel}
     return mapping
+
+
+def _engine_kernels(workload: Workload) -> frozenset[str]:
+    """The kernels that the run measures through an engine. Only unquantised experts give it a whole layer of them."""
+    experts = any(model.simulated.experts and model.simulated.quantization == "none" for model in workload.models)
+    experts |= any(call.name == "grouped_matmul_swiglu" for trace in workload.traces for call in trace.calls)
+    kernels = ENGINE_KERNELS if experts else ENGINE_KERNELS - {ENGINE_RULES["engine-experts"]}
+    return kernels if workload.target.cluster.engine else frozenset()
 
 
 class _Planner:

@@ -138,8 +138,9 @@ class StackReport:
             )
             yield Finding("standing", severity, f"cases still failed or suspect: {count:,}, such as {example}")
         for model, result in self.engine_errors.items():
-            if result["worst_error"] > result["tolerance"]:
+            if result.get("guessed") or result["worst_error"] > result["tolerance"]:
                 message = f"the worst step is {result['worst_error']:.1%} off, and {result['tolerance']:.0%} is allowed"
+                message += "".join(f"; the prediction lacks {op}" for op in result.get("guessed", ()))
                 yield Finding("engine-error", "warning" if result["measured_since"] else "error", message, model)
         if self.unanswered:
             share = sum(share for _, share in self.unanswered)

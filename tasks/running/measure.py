@@ -10,6 +10,7 @@ from opledger.collectors.ascend.profiling import ProfiledJob, attributed, captur
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import HostConnections
 from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.operators.engine import OVERHEADS
 from opledger.core.collective import is_collective
 from opledger.tasks.cluster.devices import occupy, worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster
@@ -31,10 +32,13 @@ def shards(cases: Sequence[PlannedCase], site: ProbedCluster) -> list[list[Plann
 
     Cases that a trace calls for never share a shard with those that none does.
     """
-    size = _PROFILED_SHARD_CASES if worker_settings(site).profiler else _SHARD_CASES
+    profiled = bool(worker_settings(site).profiler)
+    size = _PROFILED_SHARD_CASES if profiled else _SHARD_CASES
     alike: dict[object, list[PlannedCase]] = defaultdict(list)
     for planned in cases:
-        alike[planned.ranks, is_collective(planned.case.kernel_type), bool(planned.share)].append(planned)
+        kernel = planned.case.kernel_type
+        unprofiled = profiled and kernel in OVERHEADS
+        alike[planned.ranks, is_collective(kernel), bool(planned.share), unprofiled].append(planned)
     sizes = {key: size * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
     return [same[at : at + sizes[key]] for key, same in alike.items() for at in range(0, len(same), sizes[key])]
 
@@ -69,6 +73,8 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
     Under a profiler, the times are in the captures of the jobs that are returned, and `check_capture` adds them.
     """
     settings = worker_settings(site, run.manifest["plugins"])
+    # An engine's overheads are the host's time, to which a profiler would add its own.
+    settings = replace(settings, profiler=None) if cases[0].case.kernel_type in OVERHEADS else settings
     lanes = lanes_for(run, site, cases)
     hosts = {slot.host for lane in lanes for slot in lane.slots}
     label = f"{len(run.attempts):06d}-{time.time_ns()}"

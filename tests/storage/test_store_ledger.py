@@ -53,9 +53,9 @@ def test_pandas_reads_every_stack_and_no_half_written_part(store):
 def test_a_part_of_a_newer_format_is_refused(store):
     measure(store, {1: 1.0})
     (part,) = ledger.parts(store, CPU)
-    assert pq.read_schema(part).metadata[b"opledger.format_version"] == b"2"
-    pq.write_table(pq.read_table(part).replace_schema_metadata({"opledger.format_version": "3"}), part)
-    with pytest.raises(InputError, match="ledger format 3, not 2; upgrade"):
+    assert pq.read_schema(part).metadata[b"opledger.format_version"] == b"3"
+    pq.write_table(pq.read_table(part).replace_schema_metadata({"opledger.format_version": "4"}), part)
+    with pytest.raises(InputError, match="ledger format 4, not 3; upgrade"):
         latest(store, CPU)
 
 

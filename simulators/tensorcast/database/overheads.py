@@ -5,6 +5,7 @@ their rows carry the step's overhead and the layer's. The ledger keeps all of th
 """
 
 import json
+from collections import defaultdict
 from typing import Any
 
 import pyarrow as pa
@@ -25,9 +26,9 @@ _WHAT = {
 
 def with_overheads(rows: pa.Table, findings: list[Finding]) -> pa.Table:
     """A stack's publishable rows, with the overhead in the `median_us` of an engine's carriers and in `overhead_us`."""
-    measured = rows.filter(pc.and_(pc.equal(rows["source"], "microbench"), _is_overhead(rows)))
-    if not len(measured):
+    if not pc.any(pc.not_equal(rows["implementation"], Method.implementation)).as_py():
         return rows
+    measured = rows.filter(pc.and_(pc.equal(rows["source"], "microbench"), _is_overhead(rows)))
     steps: dict[str, float] = {}
     layer = 0.0
     # A decode and a prefill of as many tokens are one query. The decode has more requests, and comes last.
@@ -36,24 +37,28 @@ def with_overheads(rows: pa.Table, findings: list[Finding]) -> pa.Table:
             steps[row["input_shapes"]] = row["median_us"]
         else:
             layer = row["median_us"]
-    tables = {shapes.partition(";")[0] for shapes in steps}
-    lacking = set()
+    lacking: dict[str, set[str]] = defaultdict(set)
 
     def overhead(kernel: str, shapes: str, implementation: str, launch: str) -> float:
         if implementation == Method.implementation:
             return 0.0
         if kernel == CARRIERS[STEP_OVERHEAD]:
-            table, ids, *_ = shapes.split(";")
-            if table in tables and f"{table};{ids}" not in steps:
-                lacking.add(shapes)
-            return steps.get(f"{table};{ids}", 0.0)
-        return layer if kernel == CARRIERS[LAYER_OVERHEAD] and launch == "eager" else 0.0
+            us = steps.get(";".join(shapes.split(";")[:2]), 0.0)
+        elif kernel == CARRIERS[LAYER_OVERHEAD] and launch == "eager":
+            us = layer
+        else:
+            return 0.0
+        if not us:
+            lacking[kernel].add(shapes)
+        return us
 
     columns = (rows[name] for name in ("kernel_type", "input_shapes", "implementation", "launch"))
     added = mapped(overhead, *columns, kind=pa.float64())
-    if lacking:
-        message = f"{len(lacking)} rows, such as {min(lacking)}, lack the step's overhead; `run --resume` measures it"
-        findings.append(Finding("overhead", "warning", message, f"{CARRIERS[STEP_OVERHEAD]}.csv"))
+    for kernel, own in sorted(lacking.items()):
+        message = (
+            f"{len(own)} shapes, such as {min(own)}, lack the engine's overhead; a model's or a trace's run has it"
+        )
+        findings.append(Finding("overhead", "warning", message, f"{kernel}.csv"))
     return with_columns(rows, median_us=pc.add(rows["median_us"], added), overhead_us=added)
 
 

@@ -1,5 +1,6 @@
 """Reading any database directory the way the simulator does, into tables with the ledger's column names."""
 
+import hashlib
 import json
 import math
 import re
@@ -21,7 +22,7 @@ from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, MEDIAN, copy_tables
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
-from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
+from opledger.simulators.tensorcast.mapping.rules.user import POLICIES, MappingEntry, Policy
 
 # The simulator takes a row's time from the first of these columns that holds a positive number.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
@@ -82,6 +83,14 @@ class DatabaseDirectory:
         beside = {path.stem: path for path in sorted(self.directory.glob("*.csv")) if path.stem not in copies}
         shared = sorted(self.communication_directory.glob("hcom_*.csv"))
         return beside | {path.stem: path.resolve() for path in shared}
+
+    def answers_digest(self) -> str:
+        """A checksum of all that decides the simulator's answers: the tables, the entries and the policies."""
+        rules = {key: self.mapping.get(key) for key in ("operator_mappings", "grid_shape", *POLICIES)}
+        digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
+        for path in self.tables().values():
+            digest.update(path.read_bytes())
+        return digest.hexdigest()[:12]
 
 
 @dataclass(frozen=True)

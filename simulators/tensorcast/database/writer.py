@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from opledger.collectors.operators.catalogue import load_catalogue
-from opledger.collectors.operators.engine import ENGINE_KERNELS
 from opledger.core.collective import is_collective
 from opledger.core.finding import Finding, passed
 from opledger.core.hardware import grid_of
@@ -25,11 +24,13 @@ from opledger.simulators.tensorcast.database.collective_tables import collective
 from opledger.simulators.tensorcast.database.copy_tables import published_tables, respelling_for
 from opledger.simulators.tensorcast.database.kernel_tables import ran_as
 from opledger.simulators.tensorcast.database.origins import origins_set_aside
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import (
     FILE_NAME,
     ObservedKernels,
     References,
+    library_of,
     mapping_for,
     reference,
     render,
@@ -66,13 +67,15 @@ def current_mapping(store: Store, stack: Stack) -> dict[str, Any]:
     return respelling_for(mapping_for(stack, store.rules(stack), references(), evidence_of(stack, rows)), rows).mapping
 
 
-def measuring_mapping(store: Store, stack: Stack, ranges: bool = False, engine: bool = False) -> dict[str, Any]:
+def measuring_mapping(
+    store: Store, stack: Stack, ranges: bool = False, by_engine: frozenset[str] = frozenset()
+) -> dict[str, Any]:
     """The current mapping before re-spelling, to plan from.
 
-    With `ranges` it is as it will be once a model is measured, and with `engine` once an engine's layers are.
+    With `ranges` it is as it will be once a model is measured, and with `by_engine` once an engine has run those.
     """
     evidence = evidence_of(stack, methods.publishable(store, stack))
-    evidence = replace(evidence, by_engine=ENGINE_KERNELS) if engine else evidence
+    evidence = replace(evidence, by_engine=evidence.by_engine | by_engine)
     return mapping_for(stack, store.rules(stack), references(), evidence, ranges)
 
 
@@ -118,14 +121,14 @@ def _attempt(store: Store, references: References) -> Publication:
             rows = overheads.with_overheads(rows.filter(pc.invert(_are_collectives(rows))), own)
             respelling = respelling_for(mapping_for(stack, store.rules(stack), references, evidence), rows)
             mapping, counts[stack] = respelling.mapping, 0
-            mapping |= _about_the_engine(store, stack, rows, evidence)
+            mapping |= _about_the_engine(store, stack, rows)
             for name, table, measured in published_tables(rows, respelling, own):
                 _write(draft / str(stack), name, table)
                 counts[stack] += measured
             findings += _placed(own, stack)
             collectives = candidates.filter(_are_collectives(candidates))
             member = _Member(stack, mapping, rows.select(methods.DESCRIBED_COLUMNS), collectives, choices)
-            pools[stack.device, evidence.communication_library].append(member)
+            pools[stack.device, library_of(stack, mapping)].append(member)
         for members in pools.values():
             choices = {name: method for each in members for name, method in each.choices.items() if is_collective(name)}
             shared: list[Finding] = []
@@ -142,13 +145,9 @@ def _attempt(store: Store, references: References) -> Publication:
         return Publication(snapshots.commit(store, draft), counts, findings)
 
 
-def _about_the_engine(store: Store, stack: Stack, rows: pa.Table, evidence: ObservedKernels) -> dict[str, Any]:
+def _about_the_engine(store: Store, stack: Stack, rows: pa.Table) -> dict[str, Any]:
     """The mapping's keys for the overheads that rows carry, and for each model's error against the real engine."""
-    errors = {
-        model: result | {"measured_since": result.get("newest_run") != evidence.provenance["newest_run"]}
-        for model, result in validations.newest(store, stack).items()
-    }
-    keys = {"engine_overhead": overheads.declared(rows), "engine_validation": errors}
+    keys = {"engine_overhead": overheads.declared(rows), "engine_validation": validations.newest(store, stack)}
     return {key: value for key, value in keys.items() if value}
 
 
@@ -183,8 +182,6 @@ def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
     engines = pc.not_equal(rows["implementation"], Method.implementation)
     by_engine = frozenset(pc.unique(rows["kernel_type"].filter(engines)).to_pylist())
     library = f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library
-    # An engine has a communicator of its own, whose times no other stack may share.
-    library += f"+{stack.version}" if by_engine else ""
     return ObservedKernels(
         grid=_grid(last["grid"]),
         by_engine=by_engine,
@@ -213,6 +210,8 @@ def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, fin
     shared = Path(os.path.normpath(directory / mapping["communication_data_ref"]))
     tables = collective_tables(collectives, mapping["grid_shape"], mapping.get("dispatch_overhead_us", {}), findings)
     rows = sum(_write(shared, kernel, table, quoting="none") for kernel, table in origins_set_aside(tables, shared))
+    for result in mapping.get("engine_validation", {}).values():
+        result["measured_since"] = result.get("database") != DatabaseDirectory(directory, mapping).answers_digest()
     (directory / FILE_NAME).write_text(render(mapping), encoding="utf-8")
     findings += contract_findings(mapping, FILE_NAME)
     with_data = {path.stem for folder in (directory, shared) for path in folder.glob("*.csv")}

@@ -56,9 +56,12 @@ def mapping_for(
         engine_rules = [name for name, kernel in ENGINE_RULES.items() if kernel in evidence.by_engine]
         apply_user_rules(rules, user_rules, evidence.kernels, ranges, engine_rules)
     library = evidence.communication_library or stack.communication_library
+    if evidence.by_engine or "engine_overhead" in rules.settings:
+        # An engine has a communicator of its own, whose times no other stack may share.
+        library += f"+{stack.version}"
     if rules.dispatch_overhead_us:
         # Stacks with one communication library share its tables, so calibrated ones need a directory of their own.
-        library += f"+{stack.framework}_{stack.version}"
+        library += _calibrated(stack)
     collectives = {kernel: reference(f"torch.distributed.{op}") for op, kernel in KERNEL_TYPES.items()}
     versions = stack.versions
     header = {
@@ -82,6 +85,15 @@ def mapping_for(
         "torch_npu_reference": dict(sorted((collectives | known | dict(references or {})).items())),
     }
     return header | rules.settings | calibration | body
+
+
+def _calibrated(stack: Stack) -> str:
+    return f"+{stack.framework}_{stack.version}"
+
+
+def library_of(stack: Stack, mapping: Mapping[str, Any]) -> str:
+    """The name of a stack's communication library. Stacks of one device that have the same share their collectives."""
+    return str(mapping["communication_data_ref"]).rstrip("/").removesuffix(_calibrated(stack))
 
 
 def render(mapping: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from opledger.collectors.operators.engine import LAYER_OVERHEAD, STEP_OVERHEAD, 
 from opledger.core.case import Case
 from opledger.core.tensors import TensorSpec
 from opledger.core.workload import ModelWorkload, ladder_over
+from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Trace
 
 _EMBEDDING = "aten.embedding.default"
@@ -18,7 +19,7 @@ Requests = Callable[[int], int]
 
 
 def with_overhead_cases(demand: Demand, requests: Requests, launch: Launch, catalogue: Catalogue) -> Demand:
-    """Adds a step's overhead for each row of the embedding, which gives it half of its share, and a layer's."""
+    """Adds a step's overhead for each row of the embedding, and a layer's. Each takes half of its carrier's share."""
     needs = []
     for need in demand.needs:
         if _EMBEDDING not in need.ops or need.case.kernel_type != "GatherV2" or len(need.case.inputs[1].shape) != 1:
@@ -30,7 +31,12 @@ def with_overhead_cases(demand: Demand, requests: Requests, launch: Launch, cata
         needs += [halved, replace(halved, case=catalogue[STEP_OVERHEAD].complete(step), ops=())]
     if launch == "eager":
         layer = catalogue[LAYER_OVERHEAD].complete(Case.of(LAYER_OVERHEAD, [TensorSpec((1,), "int64")]))
-        needs.append(DemandedCase(layer, 0, 0.0, ()))
+        share = 0.0
+        if carriers := [need for need in needs if need.case.kernel_type == CARRIERS[LAYER_OVERHEAD]]:
+            heaviest = max(carriers, key=lambda need: need.share)
+            share = heaviest.share / 2
+            needs[needs.index(heaviest)] = replace(heaviest, share=share)
+        needs.append(DemandedCase(layer, 0, share, ()))
     return replace(demand, needs=needs)
 
 

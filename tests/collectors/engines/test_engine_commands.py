@@ -75,6 +75,29 @@ def test_a_graph_has_no_python_between_its_kernels_and_a_catalogue_row_no_overhe
     assert [row["Average Duration(us)"] for (row,) in tables] == ["300", "5"]
 
 
+def test_rows_that_lack_all_overhead_are_warned_of(tmp_path):
+    store = store_at(tmp_path / "store")
+    attention = case(ATTENTION, "bf16[2,4,64]; bf16[9,128,128]; bf16[9,128,128]", avg_seq_len=99)
+    record(store, STACK, by_engine(attention, 300), by_engine(embedding(2), 5))
+    lacking = [each.place.rpartition("/")[2] for each in publish(store).findings if each.check == "overhead"]
+    assert lacking == [f"{ATTENTION}.csv", "GatherV2.csv"]
+
+
+def test_an_engines_database_that_is_adopted_keeps_its_overheads_and_its_own_collectives(opledger, tmp_path):
+    first, reduce = store_at(tmp_path / "first"), Collective("all_reduce", "bf16", 1024, 2, 0).case
+    record(first, STACK, by_engine(embedding(2), 5), by_engine(step(2, 2), 1000), by_engine(reduce, 9, ranks=(0, 1)))
+    publish(first)
+    assert (opledger("import", first.database, "--stack", STACK).status, opledger("publish").status) == (0, 0)
+    theirs, ours = mapping_of(first), mapping_of(store_at(tmp_path / "opledger-store"))
+    assert all(ours[key] == theirs[key] for key in ("engine_overhead", "communication_data_ref"))
+
+
+def test_a_dense_models_multiplications_are_measured_although_a_layer_of_experts_would_hold_them(opledger, tmp_path):
+    trace = write(tmp_path / "t.json", [event("aten.mul.Tensor", [t(3, 64), t(3, 64)], t(3, 64))])
+    plan = opledger("plan", "--trace", trace, "--stack", STACK, "--engine", "vllm", "--json")
+    assert "Mul" in {each["kernel_type"] for each in plan.json["cases"]}
+
+
 def test_an_engines_collectives_are_not_shared_with_another_stack_of_the_device(tmp_path):
     store, reduce = store_at(tmp_path / "store"), Collective("all_reduce", "bf16", 1024, 2, 0).case
     record(store, CPU, timed(reduce, 400, ranks=(0, 1)))
@@ -152,7 +175,7 @@ def test_the_error_is_stated_in_the_snapshot_and_the_report_until_and_after_more
         assert opledger("report").status == 0
         page = (tmp_path / "report.html").read_text()
         assert ("23.4%" in page, "Predictions miss the real engine" in page, "somewhere" in page) == (True, True, False)
-        assert ("Rows have been measured since" in page) == measured_since
+        assert ("The database has changed since" in page) == measured_since
         record(store, STACK, by_engine(embedding(4), 6))
 
 
@@ -212,6 +235,7 @@ def test_a_model_that_does_not_fit_is_refused_before_the_engine_starts(opledger,
     ("options", "words"),
     [
         (("--engine", "sglang"), "it can be vllm"),
+        (("--tolerance", "nan"), "is not a fraction"),
         (("--launch", "lazy"), "it can be eager or graph"),
         (("--engine", "vllm"), "name one with --model"),
         (("--model", "dense"), "give --engine vllm"),

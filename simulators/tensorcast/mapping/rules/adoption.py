@@ -39,7 +39,7 @@ def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place
         "notes": notes,
         "torch_npu_reference": references | (mapping.get("torch_npu_reference") or {}),
         **{policy: mapping.get(policy) or {} for policy in POLICIES},
-        **{key: mapping[key] for key in ["dispatch_overhead_us"] if mapping.get(key)},
+        **{key: mapping[key] for key in ("dispatch_overhead_us", "engine_overhead") if mapping.get(key)},
         # Rows that opledger measured can be re-spelled again. Another writer's are published as they came.
         **({"adopted_from": "opledger"} if is_generated(mapping) else {}),
     }

@@ -70,6 +70,7 @@ class _UserRules(Schema):
     interpolation_policy: Policy = Policy()
     dispatch_overhead_us: Overheads | None = None
     adopted_from: str | None = None
+    engine_overhead: dict[str, Any] | None = None
 
 
 def apply_user_rules(
@@ -98,7 +99,8 @@ def apply_user_rules(
                 rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
         for op in file.notes.keys() & rules.entries.keys():
             rules.entries[op]["notes"] = file.notes[op]
-        settings = file.model_dump(include={*POLICIES, "torch_npu_reference", "adopted_from"}, exclude_unset=True)
+        copied = {*POLICIES, "torch_npu_reference", "adopted_from", "engine_overhead"}
+        settings = file.model_dump(include=copied, exclude_unset=True)
         # An adopted database keeps its own policies whole: mixing in ours could change its answers.
         rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
         if file.dispatch_overhead_us is not None:
