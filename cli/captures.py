@@ -2,16 +2,22 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption
+from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption, parsed
 from opledger.cli.output import out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError
 from opledger.core.stack import Stack
+from opledger.core.topology import MAX_RANKS, require_bounded
+
+if TYPE_CHECKING:
+    from opledger.core.hardware import Peak
 
 _CAPTURE = "A PROF_ or torch_npu.profiler directory, a parent of several, or one kernel CSV or database file."
+_IMPORTED = f"{_CAPTURE} Or a directory with op_mapping.yaml. Or a log of nccl-tests or hccl_test, or their directory."
+_SHOWN_REASONS = 20
 
 commands = typer.Typer()
 
@@ -37,7 +43,7 @@ def check(
 
 @commands.command("import")
 def import_(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help=f"{_CAPTURE} Or a directory with op_mapping.yaml.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help=_IMPORTED)],
     stack: StackOption,
     store: StoreOption = DEFAULT_STORE,
     grid: Annotated[
@@ -46,36 +52,45 @@ def import_(
     ] = None,
     world_size: Annotated[
         int | None,
-        typer.Option(min=1, max=2**20, metavar="N", help="The ranks in the profiled job, if the capture does not say."),
+        typer.Option(min=1, max=MAX_RANKS, metavar="N", help="The ranks in the job, if the file does not say."),
+    ] = None,
+    operator: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A log's collective, such as all_reduce, if it does not say.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A configuration that has the stack's `peak`.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Record a profiler capture in the ledger, or adopt an existing database."""
-    from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+    """Record a profiler capture, an existing database, or a log of nccl-tests or hccl_test in the ledger."""
     from opledger.storage.location import store_at
-    from opledger.tasks.importing.capture import CaptureImport, import_capture
-    from opledger.tasks.importing.database import Adoption, import_database
+    from opledger.tasks.importing.capture import CaptureImport
+    from opledger.tasks.importing.sources import import_path
 
-    named, axes, opened = Stack.parse(stack), _grid(grid) if grid else None, store_at(store)
-    # A stack's own directory, its mapping, or the root of a tree of databases.
-    candidates = (path.parent if path.name == FILE_NAME else path, path / str(named))
-    database = next((directory for directory in candidates if (directory / FILE_NAME).is_file()), None)
-    result: Adoption | CaptureImport = (
-        import_database(opened, named, database, axes)
-        if database
-        else import_capture(opened, named, path, axes, world_size)
-    )
+    named, axes = Stack.parse(stack), parsed("--grid", grid or None, _grid)
+    result = import_path(store_at(store), named, path, axes, world_size, operator, _peak(config, stack))
     if as_json:
         print_json({"ok": True, **result.to_json()})
         return
     print_findings(result.findings, per_check=5)
     for line in result.summary():
         out.print(line)
-    if result.unpublishable:
-        rows = ((f"{count:,}", reason) for reason, count in result.unpublishable.most_common())
-        print_table(("rows" if database else "kernels", "kept in the ledger but not published, because"), rows)
+    if reasons := result.unpublishable.most_common():
+        rows = [(f"{count:,}", reason) for reason, count in reasons[:_SHOWN_REASONS]]
+        if rest := reasons[_SHOWN_REASONS:]:
+            rows.append((f"{sum(count for _, count in rest):,}", "other reasons, which --json lists"))
+        counted = "kernels" if isinstance(result, CaptureImport) else "rows"
+        print_table((counted, "kept in the ledger but not published, because"), rows)
     if result.cases["ok"]:
         out.print("run `opledger publish` to regenerate the database")
+
+
+def _peak(config: Path | None, stack: str) -> "Peak | None":
+    if config is None:
+        return None
+    from opledger.tasks.config import Configuration
+
+    return next(filter(None, (target.peak for target in Configuration.load(config).select(None, stack))), None)
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -88,5 +103,6 @@ def _setting(text: str) -> tuple[str, str]:
 def _grid(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[,x ]\s*", text.strip("[] "))
     if not all(re.fullmatch(r"[1-9][0-9]{0,5}", size) for size in sizes):
-        raise InputError(f"--grid {text}: write the sizes of the axes, outermost first, such as 48,8,2")
-    return tuple(map(int, sizes))
+        raise ValueError(f"{text!r} is not a grid; write the sizes of the axes, outermost first, such as 48,8,2")
+    require_bounded(grid := tuple(map(int, sizes)))
+    return grid

@@ -1,4 +1,4 @@
-"""Commands on published databases: `publish`, `rollback`, `mapping` and `verify`."""
+"""Commands on published databases: `publish`, `rollback`, `pull`, `mapping` and `verify`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +9,10 @@ from opledger.cli import options
 from opledger.cli.options import DEFAULT_STORE, ConfigOption, JsonOption, StackOption, StoreOption
 from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError, OpledgerError
-from opledger.core.finding import passed
+from opledger.core.finding import Finding, passed
 from opledger.core.stack import Stack
 from opledger.storage.location import store_at
+from opledger.storage.store import Store
 
 commands = typer.Typer()
 
@@ -34,7 +35,7 @@ def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_
     if not publication.snapshot and passed(publication.findings):
         raise OpledgerError(f"nothing was published: no measurement in {opened.location} has a good time")
     databases = {str(opened.database / str(stack)): rows for stack, rows in publication.rows.items()}
-    ok = publication.snapshot is not None
+    ok = publication.snapshot is not None and passed(publication.findings)
     if as_json:
         findings = [finding.to_json() for finding in publication.findings]
         print_json({"ok": ok, "snapshot": publication.snapshot, "databases": databases, "findings": findings})
@@ -42,7 +43,7 @@ def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_
         print_findings(publication.findings, per_check=5)
         for path, rows in databases.items():
             out.print(f"{rows} rows in {path}")
-        out.print(f"snapshot: {publication.snapshot}" if ok else "nothing was published")
+        out.print(f"snapshot: {publication.snapshot}" if publication.rows else "nothing was published")
     raise typer.Exit(0 if ok else 1)
 
 
@@ -50,24 +51,49 @@ def publish(config: ConfigOption = None, store: StoreOption = DEFAULT_STORE, as_
 def rollback(
     to: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="Default: the one before the current.")] = None,
     list_only: Annotated[bool, typer.Option("--list", help="List the snapshots instead.")] = False,
+    lift: Annotated[bool, typer.Option("--lift", help="End a rollback, and publish the ledger again.")] = False,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
-    """Go back to an earlier snapshot."""
+    """Go back to an earlier snapshot. It stays current, whatever is measured or published, until --lift."""
     from opledger.storage import snapshots
 
     opened = store_at(store)
+    if lift:
+        if to or list_only:
+            raise InputError("--lift goes with neither --to nor --list")
+        if not snapshots.held(snapshots.history(opened)) or not snapshots.lift(opened):
+            raise InputError(f"{opened.location} is not rolled back, so there is nothing to lift")
+        return publish(None, store, as_json)
     current = snapshots.current(opened) if list_only else snapshots.roll_back(opened, to)
+    held = snapshots.held(snapshots.history(opened))
+    findings = [] if list_only else _retracted_in(opened)
     if as_json:
-        print_json({"ok": True, "snapshot": current, "history": snapshots.history(opened)})
+        facts = {"snapshot": current, "held": bool(held), "history": snapshots.history(opened)}
+        print_json({"ok": True, **facts, "findings": [finding.to_json() for finding in findings]})
     elif list_only:
         rows = (
-            [e["snapshot"], e["published_at"], "current" * (e["snapshot"] == current)]
+            [e["snapshot"], e["published_at"], f"current{', held' * bool(held)}" * (e["snapshot"] == current)]
             for e in snapshots.history(opened)
         )
         print_table(["snapshot", "published", ""], rows)
     else:
-        out.print(f"snapshot {current} is current, until the next run or publish")
+        print_findings(findings, per_check=5)
+        out.print(f"snapshot {current} is current" + ", until `opledger rollback --lift`" * bool(held))
+
+
+def _retracted_in(store: Store) -> list[Finding]:
+    from opledger.simulators.tensorcast.database.carrying import retracted_in
+
+    return [
+        Finding(
+            "retracted",
+            "warning",
+            f"holds rows of run {each.run_id}, which has a retraction: {each.reason}",
+            str(table),
+        )
+        for each, table in retracted_in(store, store.database)
+    ]
 
 
 @commands.command()
@@ -116,3 +142,23 @@ def verify(
 
     ending = audit_database(directory, config, trace or (), options.model_choice(model, *settings))
     report_findings([*findings, *ending.findings], as_json, ending.audit)
+
+
+@commands.command()
+def pull(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty directory, or one pulled before.")],
+    stack: StackOption,
+    snapshot: Annotated[str | None, typer.Option(metavar="ID", help="Default: the current one.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a stack's database to this host, verified, and print the path for the simulator."""
+    from opledger.tasks.publishing import pull as pulling
+
+    parsed = Stack.parse(stack)
+    pulled = pulling.pull(store, parsed, directory, snapshot)
+    if as_json:
+        print_json({"ok": True, "stack": str(parsed), **vars(pulled), "database": str(pulled.database)})
+    else:
+        log.print(f"snapshot {pulled.snapshot}: {pulled.files} files {'pulled' if pulled.changed else 'up to date'}")
+        out.print(str(pulled.database))

@@ -1,6 +1,7 @@
 """The `opledger` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -8,8 +9,8 @@ import threading
 
 import typer
 
-from opledger.cli import captures, database, doctor, history, nightly, plan, pull, run, show, validate
-from opledger.cli.output import log, print_json
+from opledger.cli import captures, database, doctor, ledger, nightly, plan, query, run, show, validate
+from opledger.cli.output import PrintableRecord, log, print_json
 from opledger.core.errors import OpledgerError
 
 # Seconds that the interpreter gets to shut down after a command, before the process is ended by force.
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (run, plan, validate, database, pull, show, history, captures, doctor, nightly):
+for module in (run, plan, validate, database, ledger, query, show, captures, doctor, nightly):
     app.add_typer(module.commands)
 
 
@@ -40,6 +41,7 @@ def main() -> None:
 def script() -> None:
     """The console script: `main`, with the settings that concern the whole process. SIGTERM acts like Ctrl-C."""
     gc.set_threshold(_GC_THRESHOLD)
+    logging.setLogRecordFactory(PrintableRecord)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         main()

@@ -1,6 +1,8 @@
 """What commands print. Results go to stdout, and logs and progress to stderr."""
 
 import json
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,12 +10,31 @@ from typing import Any
 import typer
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from opledger.core.finding import Finding, passed
 
-# Markup is off, because names and messages come from users' files.
-out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-log = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+# What a terminal would obey instead of showing: control characters, and those that change the text's direction.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Terminal(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(_printable(text), **options)
+
+
+class PrintableRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return _printable(super().getMessage())
+
+
+# Markup is off, and control characters are spelled out, because names and messages come from users' files.
+out = _Terminal(markup=False, emoji=False, highlight=False, soft_wrap=True)
+log = _Terminal(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 _STYLES = {"error": "red", "warning": "yellow", "info": "dim"}
 

@@ -1,10 +1,8 @@
-"""`opledger diff`, `report` and `query`."""
+"""`opledger diff` and `report`."""
 
-import json
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -146,76 +144,3 @@ def report(
         print_json({"ok": page.ok, "verdict": page.verdict, "report": str(output.absolute()), "findings": findings})
     else:
         out.print(f"{page.verdict}\nreport: {output.absolute()}")
-
-
-@commands.command()
-def query(
-    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="Such as MatMulV2, or a collective: all_reduce.")],
-    inputs: Annotated[str, typer.Argument(metavar="[INPUTS]", help="Such as 'bf16[16,1024]; bf16[512,1024]'.")] = "",
-    attr: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as avg_seq_len=512. May be repeated.")
-    ] = None,
-    outputs: Annotated[str, typer.Option(metavar="TENSORS", help="Where the inputs do not settle them.")] = "",
-    size: Annotated[str | None, typer.Option("--bytes", metavar="SIZE", help="A collective's, such as 64KiB.")] = None,
-    ranks: Annotated[int | None, typer.Option(metavar="N", help="A collective's group size.")] = None,
-    tier: Annotated[int | None, typer.Option(metavar="N", help="A collective's tier; 0 is the outermost.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="NAME", help="A collective's dtype.")] = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Refuse to interpolate.")] = False,
-    database: Annotated[
-        str, typer.Option(metavar="WHICH", help="A directory, ours or not, or one of the store's snapshots.")
-    ] = "current",
-    stack: AnyStackOption = None,
-    store: StoreOption = DEFAULT_STORE,
-    as_json: JsonOption = False,
-) -> None:
-    """Look up a latency: exact or interpolated, never extrapolated."""
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    from opledger.core.collective import KERNEL_TYPES, OPS
-    from opledger.simulators.tensorcast.lookup.api import Database
-    from opledger.simulators.tensorcast.lookup.rows import label
-    from opledger.simulators.tensorcast.lookup.table import NotMeasured
-    from opledger.storage.location import store_at
-    from opledger.tasks.comparing.diff_sides import side_named
-
-    side = side_named(database, store_at(store))
-    side = side.narrowed(stack) if stack else side
-    if len(side.stacks) > 1:
-        raise InputError(f"{side.origin} holds several stacks; choose with --stack from {', '.join(side.stacks)}")
-    [(name, directory)] = side.stacks.items()
-    if (op := OPS.get(kernel, kernel)) in KERNEL_TYPES:
-        if size is None or ranks is None or inputs or outputs or attr:
-            raise InputError(f"{op} takes --bytes and --ranks, and no tensors or attributes")
-        try:
-            message_bytes = int(TypeAdapter(ByteSize).validate_python(size))
-        except ValidationError:
-            raise InputError(f"--bytes {size}: write a size such as 4096, 64KiB or 2MiB") from None
-        answer = Database(directory).collective(op, message_bytes, ranks, tier=tier, dtype=dtype)
-    elif not inputs or (size, ranks, tier, dtype) != (None,) * 4:
-        raise InputError(
-            f"{kernel} takes inputs such as 'bf16[16,1024]; bf16[512,1024]'; "
-            f"--bytes, --ranks, --tier and --dtype are for {', '.join(KERNEL_TYPES)}"
-        )
-    else:
-        answer = Database(directory).kernel(kernel, inputs, outputs=outputs, attrs=dict(map(_attribute, attr or ())))
-    if exact and answer.kind != "exact":
-        raise NotMeasured(f"{kernel} has no row of that size; without --exact, it is interpolated")
-    if as_json:
-        print_json({"ok": True, "stack": name, "spread": answer.spread, "run_ids": answer.run_ids} | asdict(answer))
-        return
-    out.print(f"{answer.latency_us:,.3f} us, {answer.kind}, on {name}")
-    for row in answer.rows:
-        scalars = {key: value for key, value in row.attrs.items() if not isinstance(value, list)}
-        spread = "unknown" if row.spread is None else f"{row.spread:.1%}"
-        origin = f"spread {spread}, {row.source}, run {row.run_id or 'unknown'}"
-        out.print(f"  {label(row.inputs, scalars)}: {row.latency_us:,.3f} us, {origin}")
-
-
-def _attribute(text: str) -> tuple[str, Any]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not name or not equals:
-        raise InputError(f"--attr {text}: write NAME=VALUE, such as avg_seq_len=512")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value

@@ -58,6 +58,15 @@ _KNOWN = (
     Hardware("ATLAS_800_A2_280T_64G_PCIE", r"Ascend910B4-1", Peak(560, 1760, 128), (8,), 8),
     Hardware("ATLAS_800_A2_280T_32G_PCIE", r"Ascend910B4", Peak(560, 880, 128), (8,), 8),
 )
+# How the names of devices and chips give their generation. The profiler calls both an A2 and an A3 Ascend910B.
+_GENERATIONS = {
+    "A2": r"(?i)_A2(_|$)|910B",
+    "A3": r"(?i)_A3(_|$)|910_93|910C|Ascend910B$",
+    "910A": r"(?i)910(A|Pro|Premium|$)",
+    "950": r"(?i)_A5(_|$)|950|910_95",
+    "310B": r"(?i)310B",
+    "310P": r"(?i)310P|300I",
+}
 # The fastest variant of each family, so that the bound holds for all of them.
 _FAMILY_PEAKS = {
     r"\bH100\b": Peak(1979, 3940, 900),
@@ -93,6 +102,14 @@ def grid_conflict(device: str, stated: Sequence[int] | None) -> str:
     if known and stated and tuple(stated[1:]) != known.grid[1:]:
         return f"the simulator lays {device} out as {list(known.grid)}"
     return ""
+
+
+def may_be(device: str, chip: str) -> bool:
+    """Whether a stack's device can be the Ascend chip that a profiler names. It can, if either name is not known."""
+    if hardware_named(device) and names_for_chip(chip):
+        return device in names_for_chip(chip)
+    ours, theirs = ({name for name, said in _GENERATIONS.items() if re.search(said, text)} for text in (device, chip))
+    return not ours or not theirs or bool(ours & theirs)
 
 
 def names_for_chip(chip: str) -> list[str]:

@@ -91,7 +91,7 @@ class Measurement:
     counters: Mapping[str, float] = field(default_factory=dict)
     # From an adopted database: of its rows that answer one query, the simulator takes the one with the lowest number.
     precedence: int = 0
-    # From a capture that is imported again: the run whose rows already hold these calls.
+    # From a capture that is imported again, or from a copy of our own database: the run that first recorded the time.
     counted_in: str = ""
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ DTYPES = {
 }
 FLOATS = ("bf16", "fp16", "fp32")
 NZ = "FRACTAL_NZ"
+MAX_AXES, MAX_ELEMENTS = 32, 2**50
 
 _SPELLINGS = {
     spelling: name
@@ -139,6 +140,8 @@ def _parse_spec(text: str, variables: Mapping[str, object]) -> TensorSpec:
     if dtype not in DTYPES:
         raise InvalidCase(f"{dtype!r} is not a dtype; choose from {', '.join(DTYPES)}")
     spec = TensorSpec(tuple(_size(size, variables) for size in match[2].split(",") if match[2].strip()), dtype)
+    if len(spec.shape) > MAX_AXES or spec.numel > MAX_ELEMENTS:
+        raise InvalidCase(f"{text:.60} is too large; the limit is {MAX_AXES} axes and {MAX_ELEMENTS:,} elements")
     if match[3] and spec.tiled() is spec:
         raise InvalidCase(f"{spec} is not whole FRACTAL_NZ tiles (16 rows of 32 bytes); remove :nz or change the shape")
     return spec.tiled() if match[3] else spec

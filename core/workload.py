@@ -13,6 +13,7 @@ _PROMPTS_AT_ONCE = 4
 # Every power of two, and the size halfway to the next. All workloads measure at these sizes, so that models which
 # share a shape share its rows. Each size also pads only to others of the ladder.
 _LADDER = sorted({1, *(factor * 2**power for factor in (2, 3) for power in range(48))})
+_MOST_LISTED = 256
 
 _NUMBER = r"(\d{1,9})\s*(k?)"
 _SPAN = re.compile(rf"{_NUMBER}(?:\s*(?:-|\u2013|\.\.)\s*{_NUMBER})?", re.ASCII | re.IGNORECASE)
@@ -34,8 +35,10 @@ class Sizes:
     @classmethod
     def parse(cls, text: str, least: int, most: int) -> "Sizes":
         """Reads a number, a range, or a list of either. A `k` after a number means 1,024. Raises ValueError."""
-        spans = set()
-        for part in re.split("[,;]", text.strip().rstrip(",")):
+        spans, parts = set(), re.split("[,;]", text.strip().rstrip(","))
+        if len(parts) > _MOST_LISTED:
+            raise ValueError(f"lists {len(parts):,} sizes, and the limit is {_MOST_LISTED}; write a range instead")
+        for part in parts:
             match = _SPAN.fullmatch(part.strip())
             # In `4,096` the comma is far more likely to group digits than to list 4 and 96.
             if not match or re.search(r"\b0\d", part):

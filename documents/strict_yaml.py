@@ -1,6 +1,7 @@
 """YAML in which duplicate and unknown keys are errors, and every error names its file, key and line."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from opledger.core.errors import InputError
+from opledger.documents.paths import unreadable
+from opledger.documents.yaml_loading import Loader, TextLoader, require_bounded
 
 MAX_BYTES = 16 * 2**20
 
@@ -42,20 +45,24 @@ class Document:
     _root: yaml.Node | None
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
+    def read(cls, path: Path, as_text: bool = False) -> "Document":
+        """With `as_text`, numbers and words such as `no` stay as they were typed, and the schema converts them."""
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a YAML file")
-            loader = yaml.CSafeLoader(path.read_bytes())
+            require_bounded(content := path.read_bytes())
+            loader = (TextLoader if as_text else Loader)(content)
             root = loader.get_single_node()
             for key, first, second in _duplicates(root, (), set()):
                 raise InputError(f"{_dotted(key)}: already set on line {first}; remove one ({path}, line {second})")
             return cls(path, loader.construct_document(root) if root else {}, root)
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
+            raise unreadable(path, error) from error
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(f"not valid YAML: {error.problem} ({path}, line {line})") from error
+            tabbed = any(re.match(rb" *\t", text) for text in content.splitlines()[line - 1 : line])
+            problem = "the line is indented with a tab; use spaces" if tabbed else error.problem
+            raise InputError(f"not valid YAML: {problem} ({path}, line {line})") from error
         except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"{path} is not YAML text in UTF-8: {str(error).splitlines()[0]}") from error
 
@@ -68,6 +75,12 @@ class Document:
         except ValidationError as invalid:
             errors = (self.error(error["loc"], _explain(error, model)) for error in invalid.errors())
             raise InputError("\n".join(map(str, errors))) from invalid
+
+    def as_typed(self, name: str) -> str:
+        """The text of a top-level value, in which the version 8.10 is not the number 8.1. It is empty for null."""
+        pairs = self._root.value if isinstance(self._root, yaml.MappingNode) else ()
+        texts = (node.value for key, node in pairs if key.value == name and isinstance(node, yaml.ScalarNode))
+        return "" if self.data.get(name) is None else str(next(texts, self.data[name]))
 
     def _line(self, key: Key) -> int:
         node, line = self._root, 0
@@ -113,7 +126,8 @@ def _explain(error: Any, model: type[BaseModel]) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     expected = "should be `key: value` lines" if error["type"] in ("model_type", "dict_type") else error["msg"]
-    return f"{expected.removeprefix('Input ')}, but is {error['input']!r:.60}"
+    retyped = error["type"] == "string_type" and not isinstance(error["input"], list | dict)
+    return f"{expected.removeprefix('Input ')}, but is {error['input']!r:.60}{'; put it in quotes' * retyped}"
 
 
 def _keys_at(model: type[BaseModel], key: Key) -> Iterable[str]:

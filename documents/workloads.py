@@ -1,5 +1,6 @@
 """A workload as people write it, in the configuration or as options. docs/workloads.md describes each key."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -9,6 +10,9 @@ from opledger.core.errors import InputError
 from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Schema, suggest
+
+# The most combinations of TP, DP, EP and predicted tokens, and of those with a batch and a context.
+_MOST_LAYOUTS, _MOST_POINTS = 2000, 200_000
 
 
 def _text(value: Any) -> str:
@@ -66,6 +70,16 @@ class WorkloadSettings(Schema):
                 f"the limit of {self.max_batched_tokens} batched tokens would split a prompt of {self.context.high} "
                 "into chunks, which are not measured; raise it, or measure only the decode phase"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> "WorkloadSettings":
+        degrees = [sizes.degrees for sizes in (self.tp, self.dp, self.ep) if sizes]
+        layouts = math.prod(map(len, [*degrees, self.mtp.every]))
+        points = layouts * len(self.batch.to_measure) * len(self.context.to_measure)
+        for count, what, most in ((layouts, "layouts", _MOST_LAYOUTS), (points, "points", _MOST_POINTS)):
+            if count > most:
+                raise ValueError(f"the sizes make {count:,} {what}, and the limit is {most:,}; list fewer of them")
         return self
 
     def with_options(self, options: Mapping[str, str]) -> "WorkloadSettings":

@@ -92,8 +92,10 @@ def _publish(setup: Setup, night: Night) -> None:
     night.rows = {str(stack): rows for stack, rows in publication.rows.items()}
     if errors := [each for each in publication.findings if each.severity == "error"]:
         night.faults.append(": ".join(filter(None, ("Publishing failed", errors[0].place, errors[0].message))))
-    if publication.snapshot:
-        night.collections = [_audit(setup, store, each) for each in night.collections]
+    if publication.rows:
+        night.collections = [
+            _audit(setup, store, each) if each.stack in night.rows else each for each in night.collections
+        ]
         # A validation publishes again, with its result.
         night.snapshot = current_snapshot(store)
     if publication.snapshot or night.previous:

@@ -13,15 +13,24 @@ import pyarrow.parquet as pq
 
 from opledger.core.errors import OpledgerError
 from opledger.storage.files import replacing
+from opledger.storage.retractions import is_retraction
 
-_COVERED = b"opledger.covered_parts"
+# Its number rises when the rules for making an index change, so that those of earlier releases are made again.
+_COVERED = b"opledger.covered_parts.2"
 
 
 def read_index(path: Path, parts: Collection[str], empty: pa.Table) -> tuple[pa.Table, set[str]]:
-    """Its rows and the parts that they cover, or `empty` if it is absent, damaged or covers a part that is gone."""
-    with suppress(OSError, ValueError, KeyError), pq.ParquetFile(path, page_checksum_verification=True) as file:
+    """Its rows and the parts that they cover, or `empty` if it is of no use.
+
+    That is so if it is absent or damaged, covers a part that is gone, or was made before a retraction.
+    """
+    with (
+        suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException),
+        pq.ParquetFile(path, page_checksum_verification=True) as file,
+    ):
         covered = set(json.loads((file.schema_arrow.metadata or {})[_COVERED]))
-        if covered <= set(parts) and file.schema_arrow.names == empty.column_names:
+        sound = covered <= set(parts) and not any(map(is_retraction, set(parts) - covered))
+        if sound and file.schema_arrow.names == empty.column_names:
             return file.read().replace_schema_metadata(), covered
     return empty, set()
 

@@ -1,7 +1,7 @@
 """The newest good measurement of each identity: the part of the ledger that a database is made from.
 
-A row's identity is its case, source, method and cluster. The newest row is the one that was recorded last, except that
-profiler captures go by their own dates, since an old capture may be imported at any time.
+A row's identity is its case, source, method and cluster, and a collective's grid. The newest row is the one that was
+recorded last, except that profiler captures go by their own dates, since an old capture may be imported at any time.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,19 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opledger.core.case import CASE_COLUMNS
+from opledger.core.gate import LONGEST_US, SHORTEST_US
 from opledger.core.method import CAPTURED, METHOD_COLUMNS
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.columns import Integers, flags, with_columns
+from opledger.storage.grids import are_collectives
 from opledger.storage.index import read_index, write_index
+from opledger.storage.retractions import Retraction, standing, unretracted
 from opledger.storage.store import Store
 
-_IDENTITY = ["case_id", "source", "method", "cluster"]
+_IDENTITY = ["case_id", "source", "method", "cluster", "grid"]
 COLUMNS = (
     *(*_IDENTITY, "run_id", *CASE_COLUMNS, *METHOD_COLUMNS, "status", "sequence", "measured_at", "precedence"),
     *("sample_count", "median_us", "mean_us", "std_us", "spread", "flops", "bytes_moved", "ranks"),
     *("launched_kernels", "core_type", "op_state", "counters"),
-    *("device_name", "driver", "libraries", "grid", "opledger_version"),
+    *("device_name", "driver", "libraries", "opledger_version"),
 )
 # How many rows may be read before those that have been replaced are dropped. It bounds the memory.
 _FOLD_ROWS = 200_000
@@ -46,10 +49,11 @@ def latest(store: Store, stack: Stack) -> pa.Table:
     index = store.root / "index" / f"{stack}.parquet"
     table, covered = read_index(index, parts, ledger.read([], COLUMNS))
     pending: list[pa.Table] = []
-    contenders, unread = _contenders([path for name, path in parts.items() if name not in covered])
+    retractions = standing(list(parts.values()))
+    contenders, unread = _contenders([path for name, path in parts.items() if name not in covered], retractions)
     seen = len(table) + unread
-    for batch in ledger.batches(contenders, COLUMNS):
-        pending.append(batch.filter(pc.equal(batch["status"], "ok")))
+    for batch in unretracted(contenders, COLUMNS, retractions):
+        pending.append(_good(batch))
         if sum(map(len, pending)) > max(_FOLD_ROWS, 2 * len(table)):
             table, pending = newest([table, *pending]), []
     table = newest([table, *pending])
@@ -76,10 +80,17 @@ def one_for_each_case(rows: pa.Table) -> pa.Table:
     return rows if len(kept) == len(rows) else rows.take(np.sort(kept))
 
 
+def _good(rows: pa.Table) -> pa.Table:
+    """Earlier releases recorded any positive time as good, so the gate's bounds are applied here too."""
+    within = pc.and_(pc.greater_equal(rows["median_us"], SHORTEST_US), pc.less_equal(rows["mean_us"], LONGEST_US))
+    return rows.filter(pc.and_(pc.equal(rows["status"], "ok"), within))
+
+
 def _identities(rows: pa.Table) -> pa.Table:
     """In format 1, a microbenchmark replaced the earlier ones of its case whatever their method. That stands."""
     format_1 = pc.and_(pc.equal(rows["sequence"], 0), pc.equal(rows["source"], "microbench"))
-    return with_columns(rows.select(_IDENTITY), method=pc.if_else(format_1, "", rows["method"]))
+    grid = pc.if_else(are_collectives(rows), rows["grid"], "")
+    return with_columns(rows.select(_IDENTITY), method=pc.if_else(format_1, "", rows["method"]), grid=grid)
 
 
 def _oldest_first(rows: pa.Table) -> Integers:
@@ -100,16 +111,16 @@ def _last_of_each(keys: pa.Table, order: Integers) -> Integers:
     return order[np.sort(np.asarray(groups.aggregate([("turn", "max")])["turn_max"], np.int64))]
 
 
-def _contenders(paths: Sequence[Path]) -> tuple[list[Path], int]:
+def _contenders(paths: Sequence[Path], retractions: Sequence[Retraction]) -> tuple[list[Path], int]:
     """The parts that may hold an identity's newest good row, and the number of rows in all. It reads few columns."""
-    columns = [*_IDENTITY, "sequence", "measured_at", "status"]
+    columns = [*_IDENTITY, "kernel_type", "sequence", "measured_at", "status", "median_us", "mean_us"]
     tables = [_with_recency(ledger.read([], columns))]
     spans: list[tuple[Path, int, int]] = []
     count = pending = 0
     for path in paths:
-        for batch in ledger.batches([path], columns):
+        for batch in unretracted([path], columns, retractions):
             count, pending = count + len(batch), pending + len(batch)
-            tables.append(_with_recency(batch.filter(pc.equal(batch["status"], "ok"))))
+            tables.append(_with_recency(_good(batch)))
             if len(times := tables[-1]["when"].to_numpy()):
                 spans.append((path, times.min(), times.max()))
             if pending > max(4 * _FOLD_ROWS, 2 * len(tables[0])):

@@ -1,13 +1,14 @@
 """The Parquet ledger: every measurement, appended and never changed.
 
 The ledger is made of parts. A part is one file, `<run id>.<sequence>.parquet`, in its stack's directory. The sequence
-orders a device's parts as they were recorded, whatever the clock said.
+orders a device's parts as they were recorded, whatever the clock said. A retraction is a part too, without rows.
 """
 
 import json
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from functools import lru_cache
 from importlib.metadata import version
@@ -75,20 +76,24 @@ def _row(measurement: Measurement, shared: dict[str, str]) -> dict[str, Any]:
 
 
 def append(store: Store, stack: Stack, run_id: str, table: pa.Table) -> None:
-    """Adds one part to a run, whole or not at all. A run has one writer at a time.
-
-    The part's sequence is a hybrid logical clock: the time in milliseconds, or one more than the highest sequence so
-    far if the clock is behind that. It counts across a device's stacks, because they share their collectives.
-    """
+    """Adds one part to a run, whole or not at all. A run has one writer at a time."""
     if not table.num_rows:
         return
-    now_ns, earlier = time.time_ns(), (store.measurements / stack.device).glob("*/*/[!.]*.parquet")
-    sequence = max(now_ns // 10**6, 1 + max(map(sequence_of, earlier), default=0))
-    stamps = {"sequence": sequence, "recorded_at": now_ns}
+    sequence = next_sequence(store, stack)
+    stamps = {"sequence": sequence, "recorded_at": time.time_ns()}
     stamped = {name: pa.repeat(pa.scalar(at, SCHEMA.field(name).type), len(table)) for name, at in stamps.items()}
     table = with_columns(table, **stamped).cast(SCHEMA)
     with replacing(store.measurements / str(stack) / f"{run_id}.{sequence:013d}.parquet") as scratch:
         pq.write_table(table, scratch, compression="zstd", row_group_size=65536, write_page_checksum=True)
+
+
+def next_sequence(store: Store, stack: Stack) -> int:
+    """A hybrid logical clock: the time in milliseconds, or one more than the highest sequence if that is later.
+
+    It counts across a device's stacks, because they share their collectives.
+    """
+    earlier = (store.measurements / stack.device).glob("*/*/[!.]*.parquet")
+    return max(time.time_ns() // 10**6, 1 + max(map(sequence_of, earlier), default=0))
 
 
 def sequence_of(part: Path) -> int:
@@ -115,19 +120,25 @@ def parts(store: Store, stack: Stack, run_id: str = "[!.]*") -> list[Path]:
 def batches(paths: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:
     """Reads parts of any format up to today's, with today's columns."""
     for path in paths:
-        try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                schema = file.schema_arrow
-                written = int((schema.metadata or {}).get(VERSION_KEY, 0))
-                if written > FORMAT_VERSION:
-                    raise InputError(f"{path} has ledger format {written}, not {FORMAT_VERSION}; upgrade opledger")
-                if written < 1:
-                    raise InputError(f"{path} is no part of a ledger: it names no format; move it out of the store")
-                stored = stored_columns(columns, schema.names)
-                for group in range(file.num_row_groups):
-                    yield completed(file.read_row_group(group, columns=stored), columns)
-        except (ValueError, KeyError, OSError) as error:
-            raise InputError(f"{path} is damaged ({error}); restore it or move it out of the store") from error
+        with opened(path) as file:
+            stored = stored_columns(columns, file.schema_arrow.names)
+            for group in range(file.num_row_groups):
+                yield completed(file.read_row_group(group, columns=stored), columns)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[pq.ParquetFile]:
+    """A part of a known format. Whatever goes wrong in reading it becomes an InputError that names it."""
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            written = int((file.schema_arrow.metadata or {}).get(VERSION_KEY, 0))
+            if written > FORMAT_VERSION:
+                raise InputError(f"{path} has ledger format {written}, not {FORMAT_VERSION}; upgrade opledger")
+            if written < 1:
+                raise InputError(f"{path} is no part of a ledger: it names no format; move it out of the store")
+            yield file
+    except (ValueError, KeyError, TypeError, OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is damaged ({error}); restore it or move it out of the store") from error
 
 
 def read(paths: Sequence[Path], columns: Sequence[str]) -> pa.Table:

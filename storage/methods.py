@@ -1,4 +1,4 @@
-"""Choosing the method whose microbenchmarks a kernel's table publishes. See docs/storage.md.
+"""Choosing the method and the cluster whose microbenchmarks a kernel's table publishes. See docs/storage.md.
 
 Times that were taken in different ways, such as with a hot and a cold cache, do not lie on one curve, and a simulator
 would interpolate between them. Imported rows have no method of ours, and are always kept.
@@ -6,37 +6,67 @@ would interpolate between them. Imported rows have no method of ours, and are al
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Set
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import RootModel
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from opledger.core.finding import Finding
-from opledger.core.method import METHOD_COLUMNS, Method
+from opledger.core.hardware import grid_of
+from opledger.core.method import ADOPTED, CAPTURED, METHOD_COLUMNS, Method
 from opledger.core.stack import Stack
-from opledger.documents.strict_yaml import Document
+from opledger.documents.strict_yaml import Document, Schema
+from opledger.storage import grids
 from opledger.storage.columns import flags
 from opledger.storage.latest import latest, one_for_each_case
 from opledger.storage.store import Store
 
-_FILE_NAME = "methods.yaml"
+FILE_NAME = "methods.yaml"
 # In that file, this stands for whichever method recorded the kernel's newest good time.
 _NEWEST = "newest"
 # The columns that `described` needs.
 DESCRIBED_COLUMNS = ("source", "kernel_type", "method", "cluster", *METHOD_COLUMNS)
 
 
+class Choices(Schema):
+    """A stack's methods.yaml. Each of its other keys is a kernel, with the method that the user has named for it."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, str] = Field(init=False)
+
+    cluster: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    grid: Annotated[
+        tuple[PositiveInt, ...], BeforeValidator(lambda sizes: sizes.split(",") if isinstance(sizes, str) else sizes)
+    ] = ()
+
+    @property
+    def methods(self) -> dict[str, str]:
+        return self.__pydantic_extra__
+
+
 def publishable(store: Store, stack: Stack) -> pa.Table:
     """The rows of a stack that a publication would use now: one for each case and source, oldest first."""
-    return of_one_method(latest(store, stack), user_choices(store, stack), [])
+    choices = user_choices(store, stack)
+    rows = of_one_cluster(latest(store, stack), choices.cluster, [])
+    grid = grid_of(stack.device, choices.grid or grids.largest(stack.device, rows))
+    return of_one_method(grids.on_grid(stack.device, rows, grid, []), choices.methods, [])
 
 
-def user_choices(store: Store, stack: Stack) -> dict[str, str]:
-    """The method that the user has named for each kernel, in the stack's methods.yaml."""
-    path = store.rules(stack) / _FILE_NAME
-    return dict(Document.read(path).validate(RootModel[dict[str, str]]).root) if path.exists() else {}
+def user_choices(store: Store, stack: Stack) -> Choices:
+    path = store.rules(stack) / FILE_NAME
+    return Document.read(path, as_text=True).validate(Choices) if path.exists() else Choices()
+
+
+def of_one_cluster(rows: pa.Table, cluster: str | None, findings: list[Finding]) -> pa.Table:
+    """The rows of the chosen cluster and those that name none. All rows, if none is chosen."""
+    if cluster is None:
+        return rows
+    if cluster not in (known := sorted(filter(None, pc.unique(rows["cluster"]).to_pylist()))):
+        message = f"{FILE_NAME} names the cluster {cluster}, which has no good time; choose from {', '.join(known)}"
+        findings.append(Finding("cluster-mix", "warning", message))
+    return rows.filter(pc.is_in(rows["cluster"], pa.array(["", cluster])))
 
 
 def of_one_method(rows: pa.Table, choices: Mapping[str, str], findings: list[Finding]) -> pa.Table:
@@ -45,19 +75,36 @@ def of_one_method(rows: pa.Table, choices: Mapping[str, str], findings: list[Fin
     kept = np.ones(len(rows), bool)
     by_kernel = _values_by_kernel(rows, "method")
     for kernel in sorted(choices.keys() - by_kernel.keys()):
-        message = f"{_FILE_NAME} names a method for {kernel}, which has no microbenchmark; check its spelling"
+        message = f"{FILE_NAME} names a method for {kernel}, which has no microbenchmark; check its spelling"
         findings.append(Finding("method", "warning", message, f"{kernel}.csv"))
     for kernel, methods in by_kernel.items():
         if len(methods) > 1 or choices.get(kernel) not in (None, _NEWEST, *methods):
             own = flags(pc.and_(measured, pc.equal(rows["kernel_type"], kernel)))
             contest = _Contest(kernel, rows.select(["case_id", "method", "sequence", *METHOD_COLUMNS]).filter(own))
             kept[own] = contest.decide(choices.get(kernel), findings)
-    rows = one_for_each_case(rows if kept.all() else rows.filter(kept))
+    rows = rows if kept.all() else rows.filter(kept)
+    findings += _mixtures(rows)
+    return one_for_each_case(rows)
+
+
+def _mixtures(rows: pa.Table) -> Iterator[Finding]:
+    """Says where a table takes its times from several clusters or sources, which share its curves and cases."""
     for kernel, clusters in _values_by_kernel(rows, "cluster").items():
         if len(clusters) > 1:
-            message = f"holds times of the clusters {' and '.join(clusters)}; if they differ, give each its own `stack`"
-            findings.append(Finding("cluster-mix", "warning", message, f"{kernel}.csv"))
-    return rows
+            message = (
+                f"takes the newest times of the clusters {' and '.join(clusters)}; if they differ, give each its own "
+                f"`stack`, or write `cluster: {clusters[0]}` in the stack's {FILE_NAME}"
+            )
+            yield Finding("cluster-mix", "warning", message, f"{kernel}.csv")
+    names, origins = ["kernel_type", "source", "method"], defaultdict(set)
+    for row in rows.select(names).group_by(names).aggregate([]).to_pylist():
+        origins[row["kernel_type"]].add("measured" if row["source"] == "microbench" else row["method"])
+    for kernel, own in sorted(origins.items()):
+        if len(own) > 1:
+            message = f"has {' and '.join(sorted(own))} times; `opledger query --why` tells which a row is"
+            # The other sources have an order among them. A vendor's log replaces an adopted row, and the reverse.
+            ranked = own <= {"measured", ADOPTED, CAPTURED}
+            yield Finding("source-mix", "info" if ranked else "warning", message, f"{kernel}.csv")
 
 
 def described(rows: pa.Table) -> dict[str, Any]:
@@ -107,7 +154,7 @@ class _Contest:
         choice = self._entries[-1][1] if choice == _NEWEST else choice
         if choice is not None and choice not in self._cases:
             known = ", ".join([*sorted(self._cases), _NEWEST])
-            findings.append(self._warning(f"{_FILE_NAME} names {choice}, which has no good time; choose from {known}"))
+            findings.append(self._warning(f"{FILE_NAME} names {choice}, which has no good time; choose from {known}"))
             choice = None
         chosen = choice or max(filter(self._is_eligible, self._cases), key=self._claim)
         staying = set() if choice else self._format_1.keys() - self._cases[chosen]
@@ -139,7 +186,7 @@ class _Contest:
             if mixed:
                 yield (
                     f"mixes methods, as ledger format 1 allowed: {len(mixed)} of its times are by {other}; "
-                    f"measure them again, or write `{self._kernel}: {chosen}` in the stack's {_FILE_NAME} to drop them"
+                    f"measure them again, or write `{self._kernel}: {chosen}` in the stack's {FILE_NAME} to drop them"
                 )
             left_out = {case: position for case, position in self._cases[name].items() if case not in mixed}
             newer = {case for case, position in left_out.items() if position > published.get(case, newest)}
@@ -149,7 +196,7 @@ class _Contest:
             if counts:
                 yield (
                     f"is published from {chosen}, and leaves out {' and '.join(counts)} times by {other}; measure all "
-                    f"of its cases by one method, or write `{self._kernel}: {name}` in the stack's {_FILE_NAME}"
+                    f"of its cases by one method, or write `{self._kernel}: {name}` in the stack's {FILE_NAME}"
                 )
 
     def _warning(self, message: str) -> Finding:

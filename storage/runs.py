@@ -2,8 +2,9 @@
 
 import fcntl
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.stack import is_safe_name
+from opledger.core.stack import Stack, is_safe_name
 from opledger.storage.files import locked, replacing, write_json, writing
 from opledger.storage.store import Store
 
-# In a shared store's working copy, this file marks a run that another machine made.
+log = logging.getLogger(__name__)
+
+# This file marks a run that another machine made, in a shared store's working copy or after a merge.
 ELSEWHERE = ".elsewhere"
 
 
@@ -36,11 +39,13 @@ class RunDirectory:
             raise BlockingIOError(f"run {self.id} belongs to another machine")
         return locked(self.path / ".lock", wait=False)
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str, build: Callable[[Any], Any] = lambda value: value) -> Any:
+        """One of the run's JSON files, as `build` makes it. A file that it cannot use counts as damaged."""
         path = self.path / f"{name}.json"
         try:
-            return json.loads(path.read_bytes())
-        except ValueError as error:
+            value = json.loads(path.read_bytes())
+            return build(_manifest(value) if name == "manifest" else value)
+        except (ValueError, TypeError, KeyError, AttributeError, FileNotFoundError, InputError) as error:
             raise InputError(f"{path} is damaged ({error}); restore it, or move the run's directory away") from None
 
     def write(self, name: str, value: Any) -> None:
@@ -50,7 +55,9 @@ class RunDirectory:
         self.write("manifest", self.read("manifest") | changes)
 
     def findings(self) -> list[Finding]:
-        return [Finding(**each) for each in self.read("findings")] if (self.path / "findings.json").exists() else []
+        if not (self.path / "findings.json").exists():
+            return []
+        return list(self.read("findings", lambda records: [Finding(**each) for each in records]))
 
     def add_findings(self, findings: Iterable[Finding]) -> None:
         self.write("findings", [finding.to_json() for finding in dict.fromkeys([*self.findings(), *findings])])
@@ -74,15 +81,37 @@ class RunDirectory:
                 file.truncate(end)
                 raise
 
-    def recover_journal(self) -> list[dict[str, Any]]:
-        """Returns the journal's records. A last line that a kill cut short is removed from the file."""
-        with (self.path / "journal.jsonl").open("a+b") as file:
+    def recover_journal(self, build: Callable[..., Any] = dict) -> list[Any]:
+        """Returns the journal's records, each given to `build` as keywords.
+
+        A last line that a kill cut short is removed from the file. A damaged line is skipped, and so costs one attempt.
+        """
+        path, records = self.path / "journal.jsonl", []
+        with path.open("a+b") as file:
             file.seek(0)
             whole = file.read().rpartition(b"\n")[0]
             file.truncate(len(whole) + bool(whole))
-        return [json.loads(line) for line in whole.splitlines()]
+        for number, line in enumerate(whole.splitlines(), 1):
+            try:
+                records.append(build(**json.loads(line)))
+            except (ValueError, TypeError):
+                log.warning("line %d of %s is damaged and is skipped; `--resume` measures its case again", number, path)
+        return records
 
 
-def run_directories(store: Store) -> Iterator[RunDirectory]:
-    """The store's runs, oldest first."""
-    return (RunDirectory(path.parent) for path in sorted(store.runs.glob("*/manifest.json")))
+def _manifest(value: Any) -> Any:
+    Stack.parse(value["stack"])
+    if not isinstance(value["state"], str):
+        raise ValueError("it has no state")
+    return value
+
+
+def manifests(store: Store) -> Iterator[tuple[RunDirectory, dict[str, Any]]]:
+    """The store's runs by the time at which they started, each with its manifest. A damaged one is only named."""
+    for path in sorted(store.runs.glob("[!.]*/manifest.json")):
+        try:
+            manifest = (directory := RunDirectory(path.parent)).read("manifest")
+        except InputError as error:
+            log.warning("%s", error)
+        else:
+            yield directory, manifest

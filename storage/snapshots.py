@@ -16,13 +16,15 @@ from opledger.storage.store import History, Store, WriteConflict
 
 MANIFEST = "manifest.json"
 NAME = re.compile(r"[0-9a-f]{12}")
+# In an entry of the history, the time at which it was rolled back to.
+_HELD = "held_since"
 
 
 class DamagedSnapshot(OpledgerError):
     def __init__(self, snapshot: str, file: str) -> None:
         super().__init__(
             f"snapshot {snapshot} is damaged: {file} is missing or does not match its checksum; "
-            "`opledger publish` writes the database again"
+            "`opledger publish` writes the database again, and `opledger pull` a pulled copy"
         )
 
 
@@ -41,13 +43,24 @@ def checksums(directory: Path) -> dict[str, str]:
     return {path.relative_to(directory).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
-def altered_files(snapshot: Path) -> list[str]:
-    """The files that were changed, added or removed since the snapshot was made."""
+def altered_files(snapshot: Path, folder: Path = Path()) -> list[str]:
+    """The files that were changed, added or removed since the snapshot was made, in one folder of its database."""
+    present = {(folder / name).as_posix(): sha for name, sha in checksums(snapshot / "database" / folder).items()}
     try:
-        recorded = json.loads((snapshot / MANIFEST).read_bytes())["files"]
-    except (FileNotFoundError, ValueError, KeyError):
+        listed = json.loads((snapshot / MANIFEST).read_bytes())["files"].items()
+        recorded = {(name, sha) for name, sha in listed if Path(name).is_relative_to(folder)}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return [MANIFEST]
-    return sorted({name for name, _ in recorded.items() ^ checksums(snapshot / "database").items()})
+    return sorted({name for name, _ in recorded ^ present.items()})
+
+
+def require_intact(directory: Path) -> None:
+    """Raises DamagedSnapshot if a directory lies in a store's or a pulled snapshot, and is not as it was published."""
+    directory = directory.resolve()
+    for database in directory.parents:
+        if database.name == "database" and NAME.fullmatch(database.parent.name):
+            for file in altered_files(database.parent, directory.relative_to(database)):
+                raise DamagedSnapshot(database.parent.name, file)
 
 
 def listed_files(source: Source, snapshot: str) -> dict[str, str]:
@@ -73,16 +86,29 @@ def copy_verified(source: Source, snapshot: str, file: str, checksum: str, datab
 
 
 def current(store: Store) -> str | None:
-    return store.database.readlink().parent.name if store.database.is_symlink() else None
+    """A copy of a store may have lost its link. A rollback holds there too."""
+    return store.database.readlink().parent.name if store.database.is_symlink() else held(history(store))
+
+
+def held(entries: History) -> str | None:
+    """The snapshot that was rolled back to, until that is lifted."""
+    return next((entry["snapshot"] for entry in entries if _HELD in entry), None)
 
 
 def history(store: Store) -> History:
     """`snapshot` and `published_at` of each snapshot, in the order in which they were last published."""
     path = store.snapshots / "history.json"
     try:
-        return list(json.loads(path.read_bytes())) if path.exists() else []
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}); restore it, or remove it to start a new history") from error
+        entries: History = json.loads(path.read_bytes()) if path.exists() else []
+        if not isinstance(entries, list) or not all(
+            NAME.fullmatch(entry["snapshot"]) and datetime.fromisoformat(entry["published_at"]) for entry in entries
+        ):
+            raise ValueError("it is no list of snapshots")
+        return entries
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error}); restore it, or remove it to start a new history, without a rollback"
+        ) from error
 
 
 @contextmanager
@@ -132,10 +158,23 @@ def discard(snapshot: Path) -> None:
 @contextmanager
 def drafting(store: Store) -> Iterator[Path]:
     """Takes the store's write lock and yields an empty directory, which is deleted unless it is passed to `commit`."""
-    if store.database.exists() and not store.database.is_symlink():
-        raise InputError(f"{store.database} must be opledger's own link; move that directory away, and import it")
     with store.sole_writer(), scratch_in(store.snapshots) as database:
+        _restore_link(store)
         yield database
+
+
+def _restore_link(store: Store) -> None:
+    """Mends a copy of a store in which the `database` link has become a directory, or is gone under a hold."""
+    entries = history(store)
+    name = held(entries)
+    if store.database.exists() and not store.database.is_symlink():
+        copied = _name_of(checksums(store.database))
+        if copied not in names(entries) or altered_files(store.snapshots / copied):
+            raise InputError(f"{store.database} must be opledger's own link; move that directory away, and import it")
+        discard(store.database)
+        name = name or copied
+    if name:
+        install(store, name, entries)
 
 
 def commit(store: Store, database: Path) -> str:
@@ -146,7 +185,7 @@ def commit(store: Store, database: Path) -> str:
     if not (store.snapshots / name).exists():
         seal(database, name, files, store.snapshots / name)
     if current(store) != name or name not in names(entries):
-        entry = {"snapshot": name, "published_at": datetime.now(timezone.utc).isoformat(timespec="seconds")}
+        entry = {"snapshot": name, "published_at": _now()}
         entries = [*(each for each in entries if each["snapshot"] != name), entry]
     store.announce(name, entries)
     install(store, name, entries)
@@ -154,11 +193,16 @@ def commit(store: Store, database: Path) -> str:
 
 
 def roll_back(store: Store, to: str | None = None) -> str:
-    """Makes the named snapshot current, or the one published before the current one."""
+    """Makes the named snapshot current, or the one published before the current one.
+
+    It stays so until `lift`. Naming the newest snapshot undoes a rollback, and holds nothing.
+    """
     if not history(store):
         raise InputError(f"{store.location} has no snapshot; run `opledger run` or `opledger publish` first")
     with store.sole_writer():
-        known, now = names(history(store)), current(store)
+        _restore_link(store)
+        known = names(history(store))
+        now = current(store) or known[-1]
         if to is None:
             earlier = known[: known.index(now)] if now in known else known
             if not earlier:
@@ -169,14 +213,35 @@ def roll_back(store: Store, to: str | None = None) -> str:
             raise OpledgerError(
                 f"snapshot {to} no longer matches its checksums ({altered[0]}); choose another with --to"
             )
+        hold = {} if to == known[-1] else {_HELD: _now()}
+        entries = [entry | (hold if entry["snapshot"] == to else {}) for entry in _without_hold(history(store))]
         try:
-            store.announce(to, history(store))
+            store.announce(to, entries)
         except WriteConflict:
             raise WriteConflict(
                 "nothing was rolled back: another machine published meanwhile; see `opledger rollback --list`"
             ) from None
-        install(store, to, history(store))
+        install(store, to, entries)
         return to
+
+
+def lift(store: Store) -> str | None:
+    """Ends a rollback's hold, and returns the snapshot that was held. That stays current until the next publication."""
+    with store.sole_writer():
+        _restore_link(store)
+        if name := held(history(store)):
+            entries = _without_hold(history(store))
+            store.announce(name, entries)
+            install(store, name, entries)
+        return name
+
+
+def _without_hold(entries: History) -> History:
+    return [{key: value for key, value in entry.items() if key != _HELD} for entry in entries]
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def prune(store: Store, keep: int) -> None:
@@ -196,7 +261,7 @@ def install(store: Store, name: str, entries: History) -> None:
     """Writes the history, and points the store's `database` link at the snapshot `name`."""
     if entries != history(store):
         write_json(store.snapshots / "history.json", entries)
-    if name != current(store):
+    if name != current(store) or not store.database.is_symlink():
         with replacing(store.database) as link:
             link.symlink_to(Path(store.snapshots.name, name, "database"))
 

@@ -10,7 +10,7 @@ from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage.files import locked
 
-# The `snapshot` name and `published_at` time of each kept snapshot, oldest first.
+# The `snapshot` name and `published_at` time of each kept snapshot, oldest first. One may be marked as held.
 History = list[dict[str, str]]
 
 

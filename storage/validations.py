@@ -16,12 +16,12 @@ from opledger.storage.files import write_json
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 
-_FILE_NAME = "validation.json"
+FILE_NAME = "validation.json"
 
 
 def newest(store: Store, stack: Stack) -> dict[str, dict[str, Any]]:
     """Each model's newest result, by the model's name."""
-    path = store.rules(stack) / _FILE_NAME
+    path = store.rules(stack) / FILE_NAME
     try:
         results: dict[str, dict[str, Any]] = json.loads(path.read_bytes()) if path.exists() else {}
         if not all(isinstance(result["worst_error"] + result["tolerance"], float) for result in results.values()):
@@ -38,6 +38,6 @@ def record(store: Store, stack: Stack, results: Mapping[str, Mapping[str, Any]],
     directory.add_findings(findings)
     manifest = {"kind": "validation", "state": "finished", "stack": str(stack), "started_at": now, "ended_at": now}
     directory.write("manifest", manifest | {"models": dated})
-    write_json(store.rules(stack) / _FILE_NAME, newest(store, stack) | dated)
+    write_json(store.rules(stack) / FILE_NAME, newest(store, stack) | dated)
     store.share()
     return directory.id

@@ -14,8 +14,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from opledger.collectors.operators.engine import EngineName, Launch, Launching
 from opledger.core.errors import InputError
+from opledger.core.hardware import Peak
 from opledger.core.stack import DeviceKind, Stack, is_safe_name
-from opledger.documents.durations import Duration
+from opledger.core.topology import require_bounded
+from opledger.documents.durations import Age, Duration, Retention
+from opledger.documents.fractions import Fraction, Limit, PositiveFraction
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 from opledger.documents.workloads import WorkloadSettings
@@ -54,15 +57,22 @@ def _variables(value: Any) -> Any:
     return value
 
 
-def _as_text(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+def _rounds(count: int) -> int:
+    if count not in (1, 3, 5, 7, 9):
+        raise ValueError(f"should be 1, 3, 5, 7 or 9, but is {count}")
+    return count
+
+
+def _grid(sizes: list[int]) -> list[int]:
+    require_bounded(sizes)
+    return sizes
 
 
 # A larger plan is measured once, unless `measure.repeats` says otherwise.
 _MOST_CASES_REPEATED = 200
+# On one host.
+_MOST_DEVICES = 4096
 
-_Word = Annotated[str, BeforeValidator(_as_text)]
-_Fraction = Annotated[float, Field(gt=0)]
 _Pool = Annotated[str, AfterValidator(_pool_name)]
 
 
@@ -77,11 +87,11 @@ class Measuring(Schema):
     launch: Launch | None = None
     kv_lengths: Literal["even", "uneven"] = "even"
     routing: Literal["balanced", "uniform", "skewed"] = "uniform"
-    precision: _Fraction = 0.02
+    precision: PositiveFraction = 0.02
     max_sampling_time: Duration = 1.0
-    repeats: Literal[1, 3, 5, 7, 9] | None = None
-    max_spread: _Fraction = 0.25
-    max_uncertainty: _Fraction = 0.5
+    repeats: Annotated[int, AfterValidator(_rounds)] | None = None
+    max_spread: Annotated[Limit, Field(gt=0)] = 0.25
+    max_uncertainty: Annotated[Limit, Field(gt=0)] = 0.5
     case_timeout: Duration = 300.0
     startup_timeout: Duration = 300.0
     export_timeout: Duration = 900.0
@@ -98,7 +108,7 @@ class Collecting(Schema):
     timeout: Duration = 6 * 3600.0
     worker_wait: Duration = 1800.0
     silence: Duration = 600.0
-    retries: NonNegativeInt = 2
+    retries: Annotated[NonNegativeInt, Field(le=100)] = 2
     retry_delay: Duration = 300.0
 
 
@@ -122,8 +132,8 @@ class Environment(Schema):
     stack: Annotated[str, AfterValidator(_stack_name)] | None = None
     python: str | None = None
     engine: EngineName | None = None
-    prefix: list[_Word] | None = None
-    env: Annotated[dict[str, _Word], BeforeValidator(_variables), Field(repr=False)] = {}
+    prefix: list[str] | None = None
+    env: Annotated[dict[str, str], BeforeValidator(_variables), Field(repr=False)] = {}
 
 
 class HostEntry(Schema):
@@ -140,10 +150,10 @@ class TensorCast(Schema):
 
 class Cluster(Environment):
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
-    devices: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    devices: Annotated[list[Annotated[int, Field(ge=0, lt=_MOST_DEVICES)]], Field(min_length=1)] | None = None
     hosts: list[Annotated[HostEntry, BeforeValidator(lambda h: {"name": h} if isinstance(h, str) else h)]] = []
-    ssh: Annotated[list[_Word], Field(min_length=1)] = ["ssh"]
-    grid: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
+    ssh: Annotated[list[str], Field(min_length=1)] = ["ssh"]
+    grid: Annotated[list[PositiveInt], Field(min_length=1), AfterValidator(_grid)] | None = None
     peak: PeakRates | None = None
     tolerate_health: OneOrMore[str] = []
     stacks: list[Environment] = []
@@ -159,23 +169,23 @@ class HistorySettings(Schema):
     """The `history` key. docs/history.md and docs/economy.md describe each setting."""
 
     check: bool = True
-    min_change: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    max_age: Duration = 30 * 86400.0
-    canary: Annotated[float, Field(ge=0, le=1)] = 0.05
+    min_change: Annotated[Fraction, Field(gt=0, lt=1)] = 0.05
+    max_age: Age = 30 * 86400.0
+    canary: Fraction = 0.05
 
 
 class Keep(Schema):
     """The `keep` key: how many snapshots pruning leaves, and for how many seconds it leaves profiler captures."""
 
     snapshots: Annotated[int, Field(ge=2)] = 30
-    captures: Duration = 14 * 86400.0
+    captures: Retention = 14 * 86400.0
 
 
 class Validating(Schema):
     """The `validation` key: whether a night runs the real engine too, and how far a prediction may be from it."""
 
     nightly: bool = False
-    tolerance: Annotated[float, Field(ge=0)] = 0.1
+    tolerance: Limit = 0.1
     duration: Duration = 5.0
 
 
@@ -206,6 +216,10 @@ class ClusterConfig:
     workloads: Mapping[str, WorkloadSettings] = field(default_factory=dict)
     tensorcast: TensorCast = field(default_factory=TensorCast)
     validation: Validating = field(default_factory=Validating)
+
+    @property
+    def peak(self) -> Peak | None:
+        return Peak(**self.cluster.peak.model_dump()) if self.cluster.peak else None
 
     def with_engine(self, engine: str | None, launch: str | None) -> "ClusterConfig":
         """The target with the command line's `--engine` and `--launch`, where those are given."""
@@ -255,7 +269,7 @@ class Configuration:
 
     @classmethod
     def load(cls, path: Path | None) -> "Configuration":
-        document = Document.read(path) if path else None
+        document = Document.read(path, as_text=True) if path else None
         config = document.validate(Config) if document else Config()
         targets = [
             _target(config, name, environment, document)

@@ -11,7 +11,7 @@ from typing import Any
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
-from opledger.storage import snapshots, validations
+from opledger.storage import validations
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.comparing.engine_error import Comparison, compare, database_of, results_of
@@ -91,7 +91,5 @@ def _judged(
     findings += (finding for each in comparisons for finding in each.findings(conditions["tolerance"]))
     if store:
         run_id = validations.record(store, stack, results_of(comparisons, tables, conditions), findings)
-        # A snapshot that was rolled back to stays the current one.
-        if [snapshots.current(store)] == snapshots.names(snapshots.history(store))[-1:]:
-            publish(store)
+        findings += (each for each in publish(store).findings if each.check == "rollback")
     return EngineValidation(directory, comparisons, findings, run_id)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opledger.collectors.captures.counters import Floats, blank_impossible
 from opledger.collectors.captures.sheets import MISSING
+from opledger.core.gate import LONGEST_US
 
 TENSOR_COLUMNS = ("input_shapes", "input_dtypes", "input_formats", "output_shapes", "output_dtypes", "output_formats")
 TEXT_COLUMNS = ("name", "kernel_type", "core_type", "op_state", *TENSOR_COLUMNS)
@@ -63,19 +64,23 @@ class Batch:
     """Consecutive kernel rows of a capture, as columns.
 
     Missing ids and start times are -1, and missing counters are NaN. `duplicate` marks the rows whose time is already
-    in a collective's own row. `blanked` counts, for each counter, the impossible values that were set to NaN.
+    in a collective's own row. `untimed` marks those whose duration is missing or impossible, and was set to 0.
+    `blanked` counts, for each counter, the impossible values that were set to NaN.
     """
 
     text: Mapping[str, Text]
     integers: Mapping[str, NDArray[np.int64]]
     duration_us: Floats
     duplicate: NDArray[np.bool_]
+    untimed: NDArray[np.bool_]
     counters: Mapping[str, Floats]
     blanked: Mapping[str, int]
 
     @classmethod
     def of(cls, columns: Mapping[str, pa.Array], counters: Mapping[str, pa.Array]) -> "Batch":
-        duration_us = columns["duration_us"].to_numpy()
+        duration_us = columns["duration_us"].to_numpy(zero_copy_only=False)
+        if (untimed := impossible(duration_us)).any():
+            duration_us = np.where(untimed, 0.0, duration_us)
         rows = len(duration_us)
         text = {name: Text.of(columns.get(name), rows) for name in TEXT_COLUMNS}
         for name in ("input_formats", "output_formats"):
@@ -83,7 +88,7 @@ class Batch:
         integers = {name: _integers(columns.get(name), rows) for name in (*ID_COLUMNS, "start_ns")}
         values = {name: _floats(cells) for name, cells in counters.items()}
         blanked = blank_impossible(values, duration_us)
-        return cls(text, integers, duration_us, text["name"].matches(_DUPLICATE), values, blanked)
+        return cls(text, integers, duration_us, text["name"].matches(_DUPLICATE), untimed, values, blanked)
 
     def to_table(self) -> pa.Table:
         columns = {name: column.take() for name, column in self.text.items()}
@@ -91,6 +96,11 @@ class Batch:
         columns |= {"duration_us": self.duration_us, "duplicate": self.duplicate}
         counters = {name: pa.array(values, mask=np.isnan(values)) for name, values in self.counters.items()}
         return pa.table({name: columns[name] for name in SCHEMA.names} | counters)
+
+
+def impossible(duration_us: Floats) -> NDArray[np.bool_]:
+    """A timer that wrapped around or never stopped gives a negative or a huge duration. Zero is the profiler's own."""
+    return ~((duration_us >= 0) & (duration_us <= LONGEST_US))
 
 
 def _integers(cells: pa.Array | None, rows: int) -> NDArray[np.int64]:

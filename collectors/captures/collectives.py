@@ -10,6 +10,7 @@ from opledger.collectors.captures.database import CaptureDatabase, open_database
 from opledger.collectors.captures.layout import Capture
 from opledger.collectors.captures.sheets import Unreadable
 from opledger.collectors.captures.timeline import events, mapping, read_json
+from opledger.core.errors import InputError
 
 # The profiler's value for an unknown rank: -1 as an unsigned 32-bit integer.
 _NO_RANK = 2**32 - 1
@@ -49,8 +50,15 @@ def read_transfers(capture: Capture, world_size: int | None = None) -> dict[str,
             recorded = list(_in_database(database))
             metadata = _database_metadata(database) | metadata
     recorded = recorded or list(_in_timeline(capture))
-    world = world_size or _whole(mapping(metadata.get("distributed_args")).get("world_size"))
+    stated = _whole(mapping(metadata.get("distributed_args")).get("world_size"))
     groups = mapping(metadata.get("parallel_group_info"))
+    shown = stated or max((max(each.transfer.num_devices, each.peers) for each in recorded), default=0)
+    if world_size and (shown > world_size or stated not in (0, world_size)):
+        raise InputError(
+            f"--world-size is {world_size}, but {capture} shows a job of {'' if stated else 'at least '}{shown} ranks; "
+            "give the number of ranks that ran, which can be more than were profiled"
+        )
+    world = world_size or stated
     sized = _by_name((record.name, _with_members(record, groups, world)) for record in recorded)
     return sized or _by_name(_in_communication_json(capture))
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from opledger.collectors.captures.batch import SCHEMA, Batch
 from opledger.collectors.captures.counters import counter_name
-from opledger.collectors.captures.kernel_csv import MAX_DURATION_US
 from opledger.collectors.captures.sheets import Unreadable, require_content
+from opledger.core.gate import LONGEST_US
 
 _BATCH_ROWS = 20_000
 _COMPUTE_TEXT = {
@@ -73,14 +73,21 @@ def open_database(path: Path) -> Iterator[CaptureDatabase]:
         raise Unreadable(path, f"is truncated, damaged or not a profiler's database: {error}") from error
 
 
-def database_batches(path: Path, counters: bool = True) -> Iterator[Batch]:
+def database_batches(path: Path, counters: bool = True, strict: bool = True) -> Iterator[Batch]:
     with open_database(path) as database:
         if not database.columns("STRING_IDS"):
             raise Unreadable(path, "has no STRING_IDS table; name msprof_*.db or ascend_pytorch_profiler_*.db")
         if database.columns("COMPUTE_TASK_INFO"):
-            yield from _batches(database, _compute_query(database, counters))
+            yield from _batches(database, _compute_query(database, counters), strict)
         if database.columns("COMMUNICATION_OP"):
-            yield from _batches(database, _collective_query(database))
+            yield from _batches(database, _collective_query(database), strict)
+
+
+def chips_in(path: Path) -> set[str]:
+    """The names that the profiler gives the job's NPUs, such as Ascend910B."""
+    with open_database(path) as database:
+        named = "name" in database.columns("NPU_INFO")
+        return {str(name) for (name,) in database.rows("SELECT name FROM NPU_INFO") if name} if named else set()
 
 
 def _compute_query(database: CaptureDatabase, counters: bool) -> str:
@@ -127,13 +134,13 @@ def _collective_query(database: CaptureDatabase) -> str:
     """
 
 
-def _batches(database: CaptureDatabase, query: str) -> Iterator[Batch]:
+def _batches(database: CaptureDatabase, query: str, strict: bool) -> Iterator[Batch]:
     cursor = database.connection.execute(query)
     names = [description[0] for description in cursor.description]
     while rows := cursor.fetchmany(_BATCH_ROWS):
         cells = dict(zip(names, zip(*rows, strict=True), strict=True))
         for name, duration in zip(cells["name"], cells["duration_us"], strict=True):
-            if duration is None or not 0 <= duration <= MAX_DURATION_US:
+            if strict and (duration is None or not 0 <= duration <= LONGEST_US):
                 raise Unreadable(database.path, f"endNs - startNs of {name} is {duration} us, which is not a duration")
         try:
             columns = {name: pa.array(cells[name], SCHEMA.field(name).type) for name in names if name in SCHEMA.names}

@@ -17,6 +17,7 @@ from opledger.collectors.captures.collectives import Transfer
 from opledger.collectors.captures.counters import Floats
 from opledger.collectors.captures.kernels import map_kernels
 from opledger.collectors.captures.layout import Capture
+from opledger.core.gate import waits
 from opledger.core.statistics import Statistics
 
 Indices = NDArray[np.intp]
@@ -39,6 +40,8 @@ class Key(NamedTuple):
     instant: bool
     # None unless the kernel is a collective.
     transfer: Transfer | None
+    # Whether the rows' durations are missing or impossible. They count as instant too.
+    untimed: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Group:
     statistics: Statistics
     # The mean of each counter over the rows that have it.
     counters: Mapping[str, float]
+    # Each call's time, in the order of the file. It is kept only for kernels that wait on other ranks.
+    calls_us: Floats | None = field(compare=False)
 
     @property
     def total_us(self) -> float:
@@ -66,8 +71,8 @@ class Summary:
     blanked: Counter[str] = field(default_factory=Counter)
 
 
-def summarise(capture: Capture, transfer_of: TransferOf = lambda name: Transfer()) -> Summary:
-    return _merge(map_kernels(capture, partial(_reduce, transfer_of=transfer_of)))
+def summarise(capture: Capture, transfer_of: TransferOf = lambda name: Transfer(), strict: bool = True) -> Summary:
+    return _merge(map_kernels(capture, partial(_reduce, transfer_of=transfer_of), strict))
 
 
 def summarise_batches(batches: Iterable[Batch]) -> Summary:
@@ -99,15 +104,16 @@ def _reduce(batch: Batch, transfer_of: TransferOf) -> _Reduced:
     untyped = text["kernel_type"].matches("^$")
     labels, label_codes = _labels(text["name"], untyped, collective, batch.duplicate, transfer_of)
     keyed = [text[name] for name in ("kernel_type", *TENSOR_COLUMNS)]
-    codes, examples = _factorise([*(column.codes for column in keyed), label_codes, batch.duplicate, instant])
+    marks = (label_codes, batch.duplicate, instant, batch.untimed)
+    codes, examples = _factorise([*(column.codes for column in keyed), *marks])
 
     types, *tensors = (column.take(examples).to_pylist() for column in keyed)
     keys = [
-        Key(kernel_type or labels[label][0], labels[label][1], cells, duplicate, zero, labels[label][2])
-        for kernel_type, cells, label, duplicate, zero in zip(
+        Key(kernel_type or labels[label][0], labels[label][1], cells, duplicate, zero, labels[label][2], untimed)
+        for kernel_type, cells, label, duplicate, zero, untimed in zip(
             types,
             zip(*tensors, strict=True),
-            *(values[examples].tolist() for values in (label_codes, batch.duplicate, instant)),
+            *(values[examples].tolist() for values in marks),
             strict=True,
         )
     ]
@@ -193,9 +199,10 @@ def _merge(parts: Iterable[_Reduced]) -> Summary:
         summary.devices |= part.summary.devices
         summary.blanked += part.summary.blanked
     if numbers:
-        statistics = _statistics(np.concatenate(codes), np.concatenate(durations))
-        for key, example, figures, means in zip(numbers, examples, statistics, _means(sums, len(numbers)), strict=True):
-            summary.groups.append(Group(key, *example, figures, means))
+        waiting = [waits(key.kernel_type) and not key.duplicate for key in numbers]
+        statistics, calls = _statistics(np.concatenate(codes), np.concatenate(durations), waiting)
+        figures = zip(statistics, _means(sums, len(numbers)), calls, strict=True)
+        summary.groups += (Group(key, *each, *own) for key, each, own in zip(numbers, examples, figures, strict=True))
     return summary
 
 
@@ -208,8 +215,10 @@ def _means(sums: Mapping[str, Floats], groups: int) -> Iterator[dict[str, float]
         yield {name: mean for name, mean in zip(sums, row.tolist(), strict=True) if mean >= 0}
 
 
-def _statistics(codes: NDArray[np.int32], duration_us: Floats) -> list[Statistics]:
-    """`Statistics.of` for every group at once."""
+def _statistics(
+    codes: NDArray[np.int32], duration_us: Floats, keep_calls: list[bool]
+) -> tuple[list[Statistics], list[Floats | None]]:
+    """`Statistics.of` for every group at once, and the calls of the groups that are to keep them."""
     counts = np.bincount(codes)
     starts = np.cumsum(counts) - counts
     # Sorting the code and the row number as one integer is several times quicker than an argsort.
@@ -219,7 +228,9 @@ def _statistics(codes: NDArray[np.int32], duration_us: Floats) -> list[Statistic
     order &= 2**32 - 1
     ordered = duration_us[order]
     del order
-    for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
+    calls = []
+    for start, count, keep in zip(starts.tolist(), counts.tolist(), keep_calls, strict=True):
+        calls.append(ordered[start : start + count].copy() if keep else None)
         ordered[start : start + count].sort()
 
     def quantile(fraction: float | Floats) -> Floats:
@@ -236,4 +247,4 @@ def _statistics(codes: NDArray[np.int32], duration_us: Floats) -> list[Statistic
     spread = (quantile(0.75) - quantile(0.25)) / scale
     uncertainty = (quantile(0.5 + reach) - quantile(0.5 - reach)) / 2 / scale
     columns = (counts, median, mean, std, ordered[starts], spread, uncertainty)
-    return [Statistics(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    return [Statistics(*row) for row in zip(*(column.tolist() for column in columns), strict=True)], calls

@@ -38,11 +38,15 @@ class Identity:
         return cls(digest, counts.total(), total_us, list(summary.span_ns), sorted(summary.devices))
 
     def same_as(self, other: "Identity") -> bool:
+        slack = max(_ROUNDING_NS, _resolution_ns(self.span_ns) - 1, _resolution_ns(other.span_ns) - 1)
         return (
             self.kernels == other.kernels
             and abs(self.total_us - other.total_us) * 1000 <= self.rows * _ROUNDING_NS
-            and all(
-                abs(ours - theirs) <= _ROUNDING_NS for ours, theirs in zip(self.span_ns, other.span_ns, strict=False)
-            )
+            and all(abs(ours - theirs) <= slack for ours, theirs in zip(self.span_ns, other.span_ns, strict=False))
             and (self.devices == other.devices or not self.devices or not other.devices)
         )
+
+
+def _resolution_ns(span_ns: list[int]) -> int:
+    """The power of ten to which timestamps may have been rounded. A spreadsheet saves from 15 digits down to 3."""
+    return next(int(10**power) for power in range(16, -1, -1) if not any(time % 10**power for time in span_ns))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opledger.collectors.captures.batch import ID_COLUMNS, TEXT_COLUMNS, Batch, Text
+from opledger.collectors.captures.batch import ID_COLUMNS, TEXT_COLUMNS, Batch, Text, impossible
 from opledger.collectors.captures.counters import counter_name
 from opledger.collectors.captures.sheets import MISSING, Block, Sheet, Unreadable, to_numbers
 
@@ -27,14 +27,13 @@ HEADERS = {
     "output_dtypes": "Output Data Types",
     "output_formats": "Output Formats",
 }
-# A duration above one day is refused as damage. A timer that wrapped around or never stopped gives far more.
-MAX_DURATION_US = 24 * 3600e6
 
 _TYPES = {
     **dict.fromkeys(TEXT_COLUMNS, pa.dictionary(pa.int32(), pa.string())),
     **dict.fromkeys(ID_COLUMNS, pa.float64()),
     **dict.fromkeys(("start_ns", "duration_us"), pa.string()),
 }
+_NOT_FINITE = r"(?i)^\s*[+-]?(nan|inf(inity)?)\s*$"
 _MICROSECONDS = pa.decimal128(38, 3)
 
 
@@ -49,7 +48,11 @@ def open_kernel_sheet(path: Path) -> Sheet:
     raise Unreadable(path, f"has no column {lacks}: it is truncated, or not an op_summary or kernel_details table")
 
 
-def read_block(block: Block) -> Batch:
+def read_block(block: Block, strict: bool = True) -> Batch:
+    """Unless `strict`, a row whose duration is missing, impossible or cut short is kept, as untimed.
+
+    Words in place of a duration are always refused, because they mean that the whole table is being misread.
+    """
     sheet = block.sheet
     headers = {name: header for name, spelling in HEADERS.items() if (header := sheet.find(spelling))}
     counters = {name: header for header in sheet.headers if (name := counter_name(header))}
@@ -73,9 +76,14 @@ def read_block(block: Block) -> Batch:
     for row in np.flatnonzero(np.logical_and.reduce(list(blank)))[:1]:
         raise refuse(naming[0], int(row), "a kernel's name; if this row is a total, remove it")
     columns["duration_us"] = to_numbers(columns["duration_us"])
-    durations = columns["duration_us"].to_numpy(zero_copy_only=False)
-    for row in np.flatnonzero(~((durations >= 0) & (durations <= MAX_DURATION_US)))[:1]:
+    refused = impossible(columns["duration_us"].to_numpy(zero_copy_only=False))
+    if not strict and refused.any():
+        spelled_out = pc.match_substring_regex(cells[headers["duration_us"]], _NOT_FINITE)
+        refused = pc.and_not(pc.is_nan(columns["duration_us"]).fill_null(False), spelled_out).to_numpy(False)
+    for row in np.flatnonzero(refused)[:1]:
         raise refuse("duration_us", int(row), "a duration in microseconds, such as 12.5")
+    if not strict and len(rows) and sheet.headers[-1] == headers["duration_us"] and block.ends_mid_line():
+        columns["duration_us"] = pa.concat_arrays([columns["duration_us"][:-1], pa.nulls(1, pa.float64())])
     if "start_ns" in columns:
         try:
             columns["start_ns"] = _nanoseconds(columns["start_ns"])

@@ -26,16 +26,20 @@ def read_kernels(capture: Capture) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default").sort_by("start_ns")
 
 
-def map_kernels(capture: Capture, work: Callable[[Batch], _Result]) -> Iterator[_Result]:
-    """Applies `work` to each batch of kernels, possibly on several threads. Yields the results in the file's order."""
+def map_kernels(capture: Capture, work: Callable[[Batch], _Result], strict: bool = True) -> Iterator[_Result]:
+    """Applies `work` to each batch of kernels, possibly on several threads. Yields the results in the file's order.
+
+    If `strict`, a missing or impossible duration raises Unreadable.
+    """
     table = capture.kernel_table
     if table.missing_slices:
         missing = ", ".join(map(str, table.missing_slices[:10]))
         raise Unreadable(table.files[0], f"is one of several slices, and slice {missing} is missing; copy them all")
     if table.files:
-        return map_blocks(lambda block: work(read_block(block)), [open_kernel_sheet(path) for path in table.files])
+        sheets = [open_kernel_sheet(path) for path in table.files]
+        return map_blocks(lambda block: work(read_block(block, strict)), sheets)
     if capture.database:
-        return map(work, database_batches(capture.database))
+        return map(work, database_batches(capture.database, strict=strict))
     raise Unreadable(capture.root, _why_no_table(capture))
 
 

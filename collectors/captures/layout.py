@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.documents.paths import near_miss
 
 NO_CAPTURE = "holds no capture: no PROF_ or torch_npu.profiler directory, op_summary, kernel_details or database"
 
@@ -109,7 +110,7 @@ class Capture:
 def find_captures(path: Path) -> list[Capture]:
     """The captures at or below `path`: one for each rank or PROF_ directory."""
     if not path.exists():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{path} does not exist{near_miss(path)}")
     path = path.resolve() if path.is_dir() else path.absolute()
     try:
         if path.is_dir():

@@ -21,6 +21,8 @@ def to_measurement(group: Group, grid: Sequence[int], measured_at_ns: int, place
     case, reason = _collective(key, key.transfer, grid) if key.transfer else _kernel(key)
     if key.duplicate:
         reason = "duplicate: the collective's own row holds this time"
+    elif key.untimed:
+        reason = "no duration: it is missing, cut short, negative or over an hour"
     elif key.instant:
         reason = "no duration: the profiler recorded 0 us"
     return Measurement(

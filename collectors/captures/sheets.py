@@ -145,6 +145,11 @@ class Block:
             raise self._diagnose(error) from error
         return columns | {name: to_numbers(columns[name]) for name in numeric}
 
+    def ends_mid_line(self) -> bool:
+        with self.sheet.path.open("rb") as file:
+            file.seek(self.end - 1)
+            return file.read(1) not in b"\r\n"
+
     def line_of(self, row: int) -> int:
         return [number for number, _ in self._lines()][row]
 

@@ -50,8 +50,14 @@ def kernel_findings(capture: Capture, summary: Summary) -> Iterator[Finding]:
     if not any(group.total_us and not group.key.duplicate for group in summary.groups):
         message = "holds no kernel that took any time: nothing ran on the device while it was profiled"
         yield Finding("kernels", "error", message, place)
-    elif instant := sum(group.statistics.sample_count for group in summary.groups if group.key.instant):
-        yield Finding("durations", "warning", f"{instant} kernels took 0 us and count as unmeasured", place)
+    else:
+        for untimed, what in (
+            (False, "took 0 us"),
+            (True, "have a duration that is missing, cut short or impossible,"),
+        ):
+            groups = (group for group in summary.groups if group.key.instant and group.key.untimed == untimed)
+            if count := sum(group.statistics.sample_count for group in groups):
+                yield Finding("durations", "warning", f"{count} kernels {what} and count as unmeasured", place)
     for name, count in summary.blanked.items():
         message = f"{name} is impossible in {count} rows and is blanked there; the durations stay"
         yield Finding("counters", "warning", message, place)

@@ -11,9 +11,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from opledger.core.errors import InputError
 from opledger.storage.files import locked, replacing, write_json, writing
 from opledger.storage.remote.bucket import Bucket, Entry, in_parallel
-from opledger.storage.runs import ELSEWHERE
+from opledger.storage.runs import ELSEWHERE, RunDirectory
 from opledger.storage.store import WriteConflict
 
 log = logging.getLogger(__name__)
@@ -70,8 +71,11 @@ class WorkingCopy:
         """
         path = self._root / ".synced.json"
         with locked(self._root / ".sync.lock"):
-            recorded = json.loads(path.read_bytes()) if path.exists() else {}
-            before = {name: _Synced(*values) for name, values in recorded.items()}
+            try:
+                recorded = json.loads(path.read_bytes()) if path.exists() else {}
+                before = {name: _Synced(*values) for name, values in recorded.items()}
+            except (ValueError, TypeError, AttributeError) as error:
+                raise InputError(f"{path} is damaged ({error}); delete it, and every file is compared again") from None
             self._synced = dict(before)
             try:
                 yield
@@ -93,8 +97,9 @@ class WorkingCopy:
         return [rules, parts, records, manifests, list(filter(_is_bulky, runs))]
 
     def _state(self, run: str) -> str | None:
-        path = self._root / run / "manifest.json"
-        return str(json.loads(path.read_bytes()).get("state")) if path.exists() else None
+        with suppress(InputError):
+            return str(RunDirectory(self._root / run).read("manifest")["state"])
+        return None
 
     def _walk(self, area: str) -> Iterator[str]:
         for parent, directories, files in os.walk(self._root / area):

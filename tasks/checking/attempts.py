@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opledger.collectors.launch.attempt import Attempt
-from opledger.core.collective import Collective, is_collective
 from opledger.core.finding import Finding, Severity
+from opledger.core.gate import Work, time_fault
 from opledger.core.hardware import Peak
 from opledger.core.measurement import FAILURES, Measurement
 from opledger.core.statistics import Statistics, usable, without_waiting
@@ -70,8 +70,9 @@ def judge(
     )
     if seen is None:
         return measurement
-    if fault := _above_peak(measurement, seen.median_us, limits):
-        return replace(measurement, status="implausible", reason=fault)
+    work = Work(planned.flops, planned.bytes_moved, limits.cache_bytes)
+    if fault := time_fault(planned.case, seen.median_us, limits.peak, work):
+        return replace(measurement, status="implausible", reason=fault.removeprefix("implausible: "))
     if (seen.uncertainty or 0) > limits.max_uncertainty:
         reason = (
             f"held back: after {len(attempts)} attempt{'s' * (len(attempts) > 1)} "
@@ -110,12 +111,3 @@ def statistics_of(attempt: Attempt) -> Statistics | None:
     ranks = attempt.rank_samples_us
     timed = attempt.status == "ok" and ranks and all(map(usable, ranks))
     return Statistics.of(_samples_of(attempt)) if timed else None
-
-
-def _above_peak(measurement: Measurement, median_us: float, limits: Limits) -> str:
-    if limits.peak is None:
-        return ""
-    case = measurement.case
-    bus_gb_s = Collective.from_case(case).bandwidths_gb_s(median_us)[1] if is_collective(case.kernel_type) else 0
-    # What fits the cache need not come from memory.
-    return limits.peak.exceeded(median_us, measurement.flops, measurement.bytes_moved - limits.cache_bytes, bus_gb_s)

@@ -24,6 +24,7 @@ from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.columns import codes, mapped, with_columns
 from opledger.storage.index import read_index, write_index
+from opledger.storage.retractions import standing, unretracted
 from opledger.storage.store import Store
 
 # The highest noise that a case is ever credited with, as a standard deviation of log time. However erratic a case has
@@ -219,7 +220,8 @@ def _recent(store: Store, stack: Stack) -> pa.Table:
     index, key = store.root / "index" / f"{stack}.history.parquet", ["case_id", "cluster", "method"]
     cached, covered = read_index(index, parts, _narrowed(ledger.read([], _COLUMNS)))
     tables = [cached]
-    for batch in ledger.batches([path for name, path in parts.items() if name not in covered], _COLUMNS):
+    unread = [path for name, path in parts.items() if name not in covered]
+    for batch in unretracted(unread, _COLUMNS, standing(list(parts.values()))):
         tables.append(_narrowed(batch))
         if sum(map(len, tables[1:])) > _FOLD_ROWS:
             tables = [_windows(pa.concat_tables(tables), key)]

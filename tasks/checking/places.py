@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opledger.core.groups import group_for
-from opledger.core.topology import tier_of
+from opledger.core.topology import group_for, tier_of
 from opledger.tasks.checking.history import CaseHistory
 from opledger.tasks.checking.verdict import ChangeTest
 

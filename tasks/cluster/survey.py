@@ -63,8 +63,7 @@ class ProbedCluster:
 
     @property
     def peak(self) -> Peak | None:
-        configured = self.target.cluster.peak
-        return Peak(**configured.model_dump()) if configured else declared_peak(self.shape.stack.device)
+        return self.target.peak or declared_peak(self.shape.stack.device)
 
     @property
     def findings(self) -> list[Finding]:

@@ -17,8 +17,8 @@ from opledger.collectors.worker.replay_case import ENGINE_STEP
 from opledger.core.case import Case
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
-from opledger.core.groups import nearest_group
 from opledger.core.statistics import Statistics
+from opledger.core.topology import nearest_group
 from opledger.core.workload import Layout, ModelWorkload, Point
 from opledger.tasks.cluster.devices import occupy, worker_settings
 from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster

@@ -17,8 +17,8 @@ from opledger.core.case import Case
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
-from opledger.core.groups import group_for, nearest_group
 from opledger.core.statistics import Statistics
+from opledger.core.topology import group_for, nearest_group
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.traces import Trace, Unanswerable, Unsupported, cases_of

@@ -1,1 +1,1 @@
-"""Recording profiler captures and other writers' databases in the ledger."""
+"""Recording profiler captures, other writers' databases, vendors' logs and other stores in the ledger."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +18,14 @@ import pyarrow as pa
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.hardware import grid_of
+from opledger.core.gate import SKEWED
+from opledger.core.hardware import Peak, declared_peak, grid_of
 from opledger.core.measurement import Measurement, Provenance, Source, new_run_id
 from opledger.core.stack import Stack
 from opledger.core.statistics import Reported
+from opledger.documents.strict_yaml import Document
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
+from opledger.simulators.tensorcast.database.origins import with_origins
 from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.verify import verify
@@ -30,9 +34,24 @@ from opledger.simulators.tensorcast.mapping.rules.adoption import adopt_rules
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage import ledger
 from opledger.storage.store import Store
-from opledger.tasks.importing.checks import destination_findings
-from opledger.tasks.importing.record import ImportResult, earlier_imports, importing, record_import
+from opledger.tasks.importing.checks import (
+    destination_findings,
+    gate_findings,
+    gated,
+    no_later_than_now,
+    version_findings,
+)
+from opledger.tasks.importing.record import (
+    ImportResult,
+    content_digest,
+    earlier_imports,
+    importing,
+    record_import,
+    still_retracted,
+)
 
+# A row of our own database names its run. If that run is retracted, the adopted copy falls with it.
+_TEXTS = {"Accelerator Core": "core_type", "OP State": "op_state", "Run ID": "counted_in"}
 _COUNTER_PREFIXES: dict[Source, tuple[str, ...]] = {
     "database": ("MicroBench ", "Average "),
     "profile": ("Profiling Average ",),
@@ -48,60 +67,83 @@ class Adoption(ImportResult):
     rows: int = 0
 
     def summary(self) -> Iterator[str]:
-        adopted = f"adopted {self.rows:,} rows of {self.tables} tables, and their mapping (run {self.run_id})"
+        adopted = f"adopted {self.rows:,} rows of {self.tables} tables, and their mapping; {self.outlook}"
         yield adopted if self.run_id else f"already imported: {self.path}"
 
 
-def import_database(store: Store, stack: Stack, directory: Path, grid: Sequence[int] | None = None) -> Adoption:
+def import_database(
+    store: Store, stack: Stack, directory: Path, grid: Sequence[int] | None = None, peak: Peak | None = None
+) -> Adoption:
     """Records all of a database, or nothing if a table is unreadable. `grid` goes before its mapping's own."""
     database, result = DatabaseDirectory.open(directory), Adoption(str(stack), path=str(directory))
-    _check_origin(store, stack, database, result.findings)
-    result.findings += destination_findings(stack, grid)
+    peak = peak or declared_peak(stack.device)
+    result.findings += (*_check_claims(store, stack, database, grid), *destination_findings(stack, grid, peak))
     sheets = read_sheets(database, result.findings)
     grid = grid_of(stack.device, grid or database.mapping.get("grid_shape"))
     files = [directory / FILE_NAME, *(sheet.path for sheet in sheets.values())]
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    collected_ns, doubts, rows = _collected_ns(database, result.findings), list[Finding](), 0
+    measurements: list[Measurement] = []
+    for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
+        tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
+        rows += sum(len({row.position for row in table.rows}) for table in tables)
+        doubts += (finding for table in tables for finding in table.caveats(lookup))
+        measurements += _measurements(tables, lookup, database.mapping, collected_ns)
+    measurements = gated(measurements, peak, database.mapping)
+    content = content_digest(measurements, (database.mapping, grid))
     with importing(store):
         earlier = [manifest for manifest in earlier_imports(store, stack) if "database" in manifest]
-        if earlier and earlier[-1]["database"] == digests:
+        last = [manifest for manifest in earlier if "retracted" not in manifest][-1:]
+        same = [each for each in earlier if each.get("content") == content and ("retracted" in each or each in last)]
+        # An earlier release kept only the files' digests, and held back less.
+        if last and "content" not in last[0] and last[0]["database"] == digests:
+            advice = f"; run {last[0]['run_id']} published them, so retract that and import again"
+            held = gate_findings(measurements, str(directory))
+            result.findings += (replace(each, message=each.message + advice) for each in held)
             return result
-        collected_ns = _collected_ns(database.mapping)
-        measurements: list[Measurement] = []
-        for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
-            tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
-            result.rows += sum(len({row.position for row in table.rows}) for table in tables)
-            result.findings += (finding for table in tables for finding in table.caveats(lookup))
-            measurements += _measurements(tables, lookup, database.mapping, collected_ns)
+        if same:
+            result.findings += still_retracted(same, str(directory))
+            return result
         if not measurements:
-            result.findings.append(Finding("file", "warning", "holds no rows, only a mapping", str(directory)))
-        result.run_id, result.tables = new_run_id(), len(sheets)
-        result.cases.update(measurement.status for measurement in measurements)
-        result.unpublishable.update(measurement.reason for measurement in measurements if measurement.status != "ok")
-        result.findings += _faults(directory)
+            doubts.append(Finding("file", "warning", "holds no rows, only a mapping", str(directory)))
+        result.run_id, result.tables, result.rows = new_run_id(), len(sheets), rows
+        result.count(measurements)
+        result.findings += (*doubts, *gate_findings(measurements, str(directory)), *_faults(directory))
         result.findings += adopt_rules(store.rules(stack), stack, database.mapping, str(directory / FILE_NAME))
-        rows = ledger.to_table(stack, result.run_id, measurements, Provenance(grid=grid))
-        manifest = result.to_json() | {"database": digests, "collected_ns": collected_ns}
-        record_import(store, stack, result.run_id, manifest, rows)
+        table = ledger.to_table(stack, result.run_id, measurements, Provenance(grid=grid))
+        receipts = {"database": digests, "content": content, "collected_ns": collected_ns}
+        record_import(store, stack, result, receipts, table)
     return result
 
 
-def _check_origin(store: Store, stack: Stack, database: DatabaseDirectory, findings: list[Finding]) -> None:
+def _check_claims(
+    store: Store, stack: Stack, database: DatabaseDirectory, grid: Sequence[int] | None
+) -> Iterator[Finding]:
+    """Holds what the mapping says of itself against what the user says."""
     directory, mapping = database.directory, database.mapping
     if directory.resolve().is_relative_to(store.snapshots.resolve()):
         raise InputError(f"{directory} was published from this store, whose ledger has its rows already")
     if (device := mapping.get("device") or stack.device) != stack.device:
         raise InputError(f"{directory} holds the times of {device}, which cannot be filed under {stack}")
-    for component, key in (("CANN", "cann_version"), ("torch", "pytorch_version"), ("vLLM", "version")):
-        named, recorded = stack.versions.get(component.lower()), str(mapping.get(key) or "")
-        if named and recorded and named.split(".")[:2] != recorded.split(".")[:2]:
-            message = f"was made with {component} {recorded}, but is filed under a stack that names {named}"
-            findings.append(Finding("stack", "warning", message, str(directory), named, recorded))
+    document = Document.read(directory / FILE_NAME)
+    keys = {"CANN": "cann_version", "torch": "pytorch_version", "vLLM": "version"}
+    yield from version_findings(stack, {name: document.as_typed(key) for name, key in keys.items()}, str(directory))
+    if grid and (own := mapping.get("grid_shape")) and grid_of(stack.device, own) != grid_of(stack.device, grid):
+        message = f"gives its tiers for the grid {own}, but they are filed under --grid {list(grid)}"
+        yield Finding("grid", "warning", message, str(directory))
 
 
-def _collected_ns(mapping: Mapping[str, Any]) -> int:
-    with suppress(ValueError):
-        day = datetime.strptime(str(mapping.get("collection_date")), "%Y-%m-%d").replace(tzinfo=timezone.utc)
-        return min(max(0, int(day.timestamp())) * 10**9, time.time_ns())
+def _collected_ns(database: DatabaseDirectory, findings: list[Finding]) -> int:
+    place, written = str(database.directory), database.mapping.get("collection_date")
+    if written is None:
+        return time.time_ns()
+    # Only spellings that start with the year say which number is the month.
+    if found := re.match(r"(\d{4})[-/.]?(\d\d?)[-/.]?(\d\d?)\b", str(written).strip().replace("T", " ")):
+        with suppress(ValueError):
+            day = datetime(int(found[1]), int(found[2]), int(found[3]), tzinfo=timezone.utc)
+            return no_later_than_now(max(0, int(day.timestamp())) * 10**9, place, findings)
+    message = f"its collection_date, {written!s:.40}, is not like 2026-03-31; it is filed as today's"
+    findings.append(Finding("date", "warning", message, place))
     return time.time_ns()
 
 
@@ -120,9 +162,8 @@ class _Table:
         self.sheet, self.kernel = sheet, sheet.path.stem
         self.rows = list(rows_of(sheet, grid))
         self._numbers = {heading: numbers(sheet.cells, heading).tolist() for heading in sheet.cells.columns}
-        self._texts = {
-            name: sheet.cells[name].tolist() for name in ("Accelerator Core", "OP State") if name in sheet.cells
-        }
+        cells = with_origins(sheet.cells, sheet.path) if is_collective(self.kernel) else sheet.cells
+        self._texts = {name: cells[name].tolist() for name in _TEXTS if name in cells}
         self._counters = {
             source: {
                 heading.removeprefix(prefix): heading
@@ -138,6 +179,10 @@ class _Table:
         if is_collective(self.kernel) and "topology_tier" not in cells:
             message = "has no topology_tier, so the simulator gives each row to every tier, and so does the ledger"
             yield Finding("tier", "warning", message, place)
+        skewed = numbers(cells, PROFILING_AVERAGE) > SKEWED * numbers(cells, "Profiling Median Duration(us)")
+        if count := np.count_nonzero(skewed & (self.sheet.preference == DURATIONS.index(PROFILING_AVERAGE))):
+            message = f"{count} rows have a mean over {SKEWED} times their median, so the median is published for them"
+            yield Finding("statistic", "warning", message, place)
         if lookup.mode == "attention" and not {"Runtime sparse_mode", "Runtime num_key_value_heads"} <= set(cells):
             message = (
                 "lacks `Runtime sparse_mode` or `Runtime num_key_value_heads`. Its rows answer only until a measured "
@@ -161,14 +206,10 @@ class _Table:
 
     def details(self, row: Row, source: Source) -> dict[str, Any]:
         counters = {name: self._numbers[heading][row.position] for name, heading in self._counters[source].items()}
-        core_type, op_state = (
-            self._texts[name][row.position].strip() if name in self._texts else ""
-            for name in ("Accelerator Core", "OP State")
-        )
+        texts = (self._texts[name][row.position].strip() if name in self._texts else "" for name in _TEXTS)
         return {
             "place": f"{self.sheet.path.name}:{row.position + 2}",
-            "core_type": core_type,
-            "op_state": op_state,
+            **dict(zip(_TEXTS.values(), texts, strict=True)),
             "counters": {name: value for name, value in counters.items() if math.isfinite(value)},
         }
 

@@ -16,7 +16,7 @@ from opledger.core.stack import Stack, is_safe_name
 from opledger.documents.paths import user_path
 from opledger.storage import snapshots
 from opledger.storage.location import checked_location, is_url, store_at
-from opledger.storage.runs import RunDirectory, run_directories
+from opledger.storage.runs import RunDirectory, manifests
 from opledger.storage.store import Store, StoreUnreachable
 from opledger.tasks.config import Configuration, is_suite_path
 from opledger.tasks.nightly.summary import Collection
@@ -76,10 +76,9 @@ class Setup:
 
 def _runs_of(request: Request) -> list[dict[str, str]]:
     target = request.target
-    manifests = (directory.read("manifest") for directory in run_directories(request.store))
     return [
         each
-        for each in manifests
+        for _, each in manifests(request.store)
         if each.get("cluster") == target.name and target.cluster.stack in (None, each["stack"])
     ]
 

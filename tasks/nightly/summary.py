@@ -61,6 +61,9 @@ class Night:
     def message(self) -> str:
         failures = [f"{each} failed: {each.fault}" for each in self.collections if each.fault]
         published = f"Published snapshot {self.snapshot}" if self.snapshot else "Nothing was published"
+        published = next(
+            (f"Nothing was published: {n.message}" for n in self.notes if n.check == "rollback"), published
+        )
         return " ".join(f"{sentence.rstrip('.')}." for sentence in (*failures, *self.faults, published))
 
     @property

@@ -12,8 +12,8 @@ from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
-from opledger.core.groups import group_for, group_sizes, nearest_group
 from opledger.core.stack import Stack
+from opledger.core.topology import group_for, group_sizes, nearest_group
 from opledger.core.workload import Layout
 from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
@@ -213,7 +213,9 @@ class _Planner:
                 yield family_of(sweep, curves, case_at)
 
     def collective_cases(self, suite: Suite) -> Iterator[Case]:
-        for index, sweep in enumerate(suite.content.collectives):
+        sweeps = suite.content.collectives
+        suite.require_at_most("collectives", sum(each.count(len(list(self._groups(each)))) for each in sweeps))
+        for index, sweep in enumerate(sweeps):
             for (size, tier), op, dtype, message_bytes in itertools.product(
                 self._groups(sweep), sweep.ops, sweep.dtypes, sweep.listed_bytes
             ):
@@ -249,6 +251,8 @@ class _Planner:
             where = f" across tier {tier} of grid {list(shape.grid)}" if collective or len(shape.grid) == 1 else ""
             reason = f"needs {size} ranks{where}, and the cluster has {len(shape.ranks)} devices"
             return self.refuse(case.kernel_type, reason, share)
+        if max(planned.flops, footprint) >= 2**63:
+            return self.refuse(case.kernel_type, "is larger than any device; the limit is 2**63 operations", share)
         usable = self._shape.usable_bytes(size)
         skip = f"too large: needs about {footprint / 2**30:.1f} GiB of memory, and {usable / 2**30:.1f} are to spare"
         self._cases[case.id] = replace(planned, ranks=ranks, share=share, skip=skip if footprint > usable else "")

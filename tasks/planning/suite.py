@@ -18,16 +18,20 @@ from opledger.core.case import Case
 from opledger.core.collective import BYTE_GRID, KERNEL_TYPES
 from opledger.core.errors import InputError, InvalidCase
 from opledger.core.tensors import dtype_name, parse_specs
+from opledger.core.topology import MAX_RANKS
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema, suggest
 from opledger.simulators.tensorcast.traces import Trace, read_trace, resized
 from opledger.tasks.config import is_suite_path
 from opledger.tasks.planning.sweeps import Family, candidate_positions, sizes_of
 
-# The most operator cases in one suite, counting the candidates of refined sweeps.
+# The most cases of operators, and of collectives, in one suite, counting the candidates of refined sweeps.
 MAX_CASES = 200_000
+# The most traces that one suite's sweeps may make.
+_MOST_TRACES = 2000
 # The largest size along a refined variable.
 _LARGEST_SIZE = 2**36
+_LARGEST_MESSAGE = 2**40
 # The most sizes that a refined variable may list.
 _MOST_LISTED = 100
 # The most curves in one refined sweep. The refiner compares every curve with every other.
@@ -37,9 +41,15 @@ _BYTE_MULTIPLE = 512
 _BUILT_IN = Path(__file__).parent / "suites"
 
 
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"YAML takes this word for {str(value).lower()}; write a number, or put the word in quotes")
+    return value
+
+
 def _bytes(value: Any) -> Any:
     if not isinstance(value, str):
-        return value
+        return _no_boolean(value)
     match = re.fullmatch(r"(\d+)\s*(?:([kmg])ib|b)?", value.strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 4096, 64KiB or 2MiB")
@@ -71,7 +81,7 @@ class Sweep(Schema):
     ]
     outputs: str | None = None
     attrs: dict[str, _Value | list[int]] = {}
-    sweep: dict[str, Annotated[OneOrMore[int | str], Field(min_length=1)]] = {}
+    sweep: dict[str, Annotated[OneOrMore[Annotated[int | str, BeforeValidator(_no_boolean)]], Field(min_length=1)]] = {}
     refine: _Refine | None = None
 
     def positions(self) -> list[int]:
@@ -88,8 +98,8 @@ class CollectiveSweep(Schema):
 
     ops: OneOrMore[_Op] = list(KERNEL_TYPES)  # type: ignore[arg-type]
     dtypes: OneOrMore[_Dtype] = ["bf16"]
-    bytes: OneOrMore[Annotated[PositiveInt, BeforeValidator(_bytes)]] = list(BYTE_GRID)
-    ranks: OneOrMore[Annotated[int, Field(ge=2)]] | None = None
+    bytes: OneOrMore[Annotated[PositiveInt, Field(le=_LARGEST_MESSAGE), BeforeValidator(_bytes)]] = list(BYTE_GRID)
+    ranks: OneOrMore[Annotated[int, Field(ge=2, le=MAX_RANKS)]] | None = None
     tiers: OneOrMore[NonNegativeInt] | None = None
     refine: _Refine | None = None
 
@@ -97,6 +107,10 @@ class CollectiveSweep(Schema):
     def listed_bytes(self) -> list[int]:
         """The sizes that are always measured. Refining keeps only the default grid's ends, to leave itself a budget."""
         return [self.bytes[0], self.bytes[-1]] if self.refine and "bytes" not in self.model_fields_set else self.bytes
+
+    def count(self, groups: int) -> int:
+        """How many cases and candidates it makes, for so many combinations of a group's size and tier."""
+        return groups * len(self.ops) * len(self.dtypes) * len(self.positions() if self.refine else self.bytes)
 
     def positions(self) -> list[int]:
         assert self.refine
@@ -116,8 +130,8 @@ def _positions(name: str, listed: Sequence[int | str], multiple: int) -> list[in
 
 class TraceSweep(Schema):
     trace: str
-    tokens: OneOrMore[PositiveInt] = []
-    contexts: OneOrMore[NonNegativeInt] = []
+    tokens: OneOrMore[Annotated[PositiveInt, Field(le=2**24), BeforeValidator(_no_boolean)]] = []
+    contexts: OneOrMore[Annotated[NonNegativeInt, Field(le=2**24), BeforeValidator(_no_boolean)]] = []
 
 
 class _SuiteFile(Schema):
@@ -158,11 +172,17 @@ class Suite:
                 message = f"has {curves:,} curves, and the limit is {_MOST_CURVES:,}; split the sweep"
                 raise document.error(["operators", index, "refine"], message)
             total += curves * counts.get(index, 1)
-        if total > MAX_CASES:
-            raise document.error(
-                ["operators"], f"makes {total:,} cases, and the limit is {MAX_CASES:,}; split the suite"
-            )
-        return cls(document, content)
+        suite = cls(document, content)
+        suite.require_at_most("operators", total)
+        groups = ((each, len(each.ranks or [2]) * len(each.tiers or [0])) for each in content.collectives)
+        suite.require_at_most("collectives", sum(each.count(least) for each, least in groups))
+        traces = sum(len(each.tokens or [0]) * len(each.contexts or [0]) for each in content.traces)
+        suite.require_at_most("traces", traces, _MOST_TRACES, "traces")
+        return suite
+
+    def require_at_most(self, key: str, count: int, limit: int = MAX_CASES, what: str = "cases") -> None:
+        if count > limit:
+            raise self.document.error([key], f"makes {count:,} {what}, and the limit is {limit:,}; split the suite")
 
     def beside(self, name: str) -> Path:
         return self.document.path.absolute().parent / user_path(name)

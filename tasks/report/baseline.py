@@ -1,7 +1,9 @@
 """Choosing the database with which the report compares a stack's published one."""
 
 import json
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +13,8 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.storage import snapshots
 from opledger.storage.store import Store
 from opledger.tasks.comparing.diff_sides import Side, snapshot_names
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,11 @@ def _previous_version(store: Store, stack: str, tables: Tables) -> Baseline | No
     own = checksums(now)
     for position in reversed(range(names.index(now))):
         name, directory = names[position], store.snapshots / names[position] / "database" / stack
-        if checksums(name) != own and directory.is_dir():
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            if checksums(name) == own:
+                continue
+        if altered := snapshots.altered_files(store.snapshots / name):
+            log.warning("the report passes over snapshot %s, whose %s does not match its checksum", name, altered[0])
+        elif directory.is_dir():
             return Baseline(f"snapshot {name} of {published[name]:%Y-%m-%d}", directory, published[names[position + 1]])
     return None

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from opledger.core.stack import Stack
 from opledger.storage import ledger
+from opledger.storage.retractions import is_retraction
 from opledger.storage.store import Store
 from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
 
@@ -50,7 +51,8 @@ def past_runs(store: Store, stack: Stack, manifests: Mapping[str, Mapping[str, A
     """The stack's runs, by the time at which they started."""
     parts: dict[str, list[Path]] = defaultdict(list)
     for path in ledger.parts(store, stack):
-        parts[ledger.run_of(path)].append(path)
+        if not is_retraction(path.name):
+            parts[ledger.run_of(path)].append(path)
     runs = [PastRun(name, manifests.get(name, {}), parts[name]) for name in sorted({*parts, *manifests})]
     for run in [*thinned(runs[:-RECENT_RUNS], RECENT_RUNS), *runs[-RECENT_RUNS:]]:
         run.rows = ledger.read(run.parts, _COLUMNS)

@@ -18,11 +18,12 @@ import jinja2
 from opledger.core.finding import Finding, passed
 from opledger.core.measurement import FAILURES
 from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.database.writer import hold_finding
 from opledger.simulators.tensorcast.lookup.tables import Tables, stack_directories
 from opledger.simulators.tensorcast.traces import Trace
 from opledger.storage import ledger, snapshots
 from opledger.storage.files import replacing
-from opledger.storage.runs import run_directories
+from opledger.storage.runs import manifests
 from opledger.storage.store import Store
 from opledger.tasks.comparing.diff_sides import Side
 from opledger.tasks.report.attention import Concern, concerns_of, reported_runs, same_night, stack_findings
@@ -46,18 +47,16 @@ class Page:
     def of(
         cls, store: Store, findings: Sequence[Finding], against: Side | None = None, traces: Sequence[Trace] = ()
     ) -> "Page":
-        manifests: dict[Stack, dict[str, Any]] = defaultdict(dict)
-        for directory in run_directories(store):
-            manifest = directory.read("manifest")
-            if "stack" in manifest:
-                manifests[Stack.parse(manifest["stack"])][directory.id] = manifest
+        described: dict[Stack, dict[str, Any]] = defaultdict(dict)
+        for directory, manifest in manifests(store):
+            described[Stack.parse(manifest["stack"])][directory.id] = manifest
         snapshot = snapshots.current(store)
         directories = stack_directories(store.snapshots / snapshot) if snapshot else {}
         stacks = []
-        for stack in sorted({*ledger.stacks(store), *manifests, *map(Stack.parse, directories)}):
+        for stack in sorted({*ledger.stacks(store), *described, *map(Stack.parse, directories)}):
             published = Tables(directories[str(stack)]) if str(stack) in directories else None
             baseline = baseline_of(store, str(stack), published, against) if published else None
-            runs = past_runs(store, stack, manifests[stack])
+            runs = past_runs(store, stack, described[stack])
             stacks.append(StackReport(store, stack, runs, published, baseline, traces))
         stacks.sort(key=lambda each: each.last_run.id if each.last_run else "", reverse=True)
         started = (run.started for each in stacks for run in each.runs if run.manifest.get("kind") == "run")
@@ -70,6 +69,8 @@ class Page:
             reported += runs
         known = {finding for own in by_stack.values() for finding in own}
         by_stack[""] = [finding for finding in findings if finding not in known]
+        if (held := snapshots.held(snapshots.history(store))) and not any(f.check == "rollback" for f in findings):
+            by_stack[""].append(hold_finding(held))
         if not snapshot:
             by_stack[""].append(Finding("unpublished", "error", "the store has no published database"))
         return cls(snapshot, stacks, reported, concerns_of(by_stack))

@@ -1,5 +1,6 @@
 """The end of a run that has traces or models: their audit in the real simulator, and the optimiser's command."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,8 +22,8 @@ from opledger.simulators.tensorcast.traces import Trace
 from opledger.simulators.tensorcast.workloads.audit import askable, audit
 from opledger.simulators.tensorcast.workloads.optimiser import Rates, device_script, optimiser_command
 from opledger.simulators.tensorcast.workloads.points import audit_points
-from opledger.storage import ledger
 from opledger.storage.files import replacing
+from opledger.storage.latest import latest
 from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
@@ -154,12 +155,12 @@ def _database(store: Store, stack: Stack) -> Path:
 
 
 def _write_device_script(directory: Path, store: Store, shape: ClusterShape) -> Path:
-    names = ["status", "kernel_type", "median_us", "flops", "bytes_moved", "message_bytes"]
-    rows = ledger.read(ledger.parts(store, shape.stack), names).to_pandas().query("status == 'ok'")
+    rows = latest(store, shape.stack).to_pandas()
+    message_bytes = rows["attrs"].map(lambda attrs: json.loads(attrs).get("message_bytes", 0))
     seconds, collective = rows["median_us"] / 1e6, rows["kernel_type"].map(is_collective)
     operations_s, memory_s = ((rows[work] / seconds)[~collective].max() for work in ("flops", "bytes_moved"))
     # Without a collective there is no layout of two devices, and nothing asks for a link.
-    link = ((rows["message_bytes"] / seconds).max(), seconds[collective].min()) if collective.any() else (memory_s, 0)
+    link = ((message_bytes / seconds).max(), seconds[collective].min()) if collective.any() else (memory_s, 0)
     # A rate that nothing has measured is 0 or NaN, and the simulator divides by it.
     operations_s, memory_s, link_s = (float(rate) if rate >= 1 else 1.0 for rate in (operations_s, memory_s, link[0]))
     rates = Rates(operations_s, memory_s, link_s, float(link[1]))

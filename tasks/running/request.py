@@ -86,9 +86,7 @@ def conclude(
     if ending.audit:
         run.directory.update_manifest(audit=ending.audit)
     if publication:
-        findings += (
-            each for each in publication.findings if each.severity == "error" or each.place.startswith(f"{run.stack}/")
-        )
+        findings += publication.about(run.stack)
     # A value that was held back or deferred leaves the old one published.
     kept = any(status in _KEEPING and case_id in run.context.times for case_id, status in run.recorded.items())
     if not (counts["ok"] or counts["untimed"] or already or kept):

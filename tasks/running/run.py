@@ -14,12 +14,13 @@ from typing import Any
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
 from opledger.core.hardware import Peak
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.storage import ledger
-from opledger.storage.runs import RunDirectory, run_directories
+from opledger.storage.runs import RunDirectory, manifests
 from opledger.storage.store import Store
 from opledger.tasks.checking.attempts import Limits, findings_of
 from opledger.tasks.checking.curves import Curves
@@ -48,13 +49,15 @@ class Run:
         self.stack = Stack.parse(self.manifest["stack"])
         limits = self.manifest["limits"]
         self.limits = Limits(**limits | {"peak": limits["peak"] and Peak(**limits["peak"])})
-        self.planned = [PlannedCase.from_json(record) for record in directory.read("plan")]
+        self.planned: list[PlannedCase] = directory.read(
+            "plan", lambda records: list(map(PlannedCase.from_json, records))
+        )
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         # An earlier release's run goes on by the method that its plan names.
         collectives = (each for each in self.planned if is_collective(each.case.kernel_type))
         self._by_slowest_rank = {each.case.id for each in collectives if each.operator_version < COLLECTIVE_VERSION}
-        for record in directory.recover_journal():
-            self._keep(Attempt(**record))
+        for attempt in directory.recover_journal(Attempt):
+            self._keep(attempt)
         rows = ledger.read(ledger.parts(store, self.stack, directory.id), ["case_id", "status", "remark"]).to_pylist()
         self.recorded: dict[str, str] = {row["case_id"]: row["status"] for row in rows}
         self.changed = {row["case_id"] for row in rows if row["remark"] == "changed"}
@@ -261,17 +264,27 @@ def conditions(site: ProbedCluster) -> dict[str, Any]:
 
 def interrupted_runs(store: Store, stack: Stack | None = None) -> Iterator[Run]:
     """Opens the runs whose process ended before they did, oldest first."""
-    for directory in run_directories(store):
-        manifest = directory.read("manifest")
+    for directory, manifest in manifests(store):
         if manifest["state"] == "running" and manifest["stack"] == str(stack or manifest["stack"]):
             lock = ExitStack()
             with suppress(BlockingIOError):
                 lock.enter_context(directory.owned())
                 # It may have ended between the first look and the lock.
-                if directory.read("manifest")["state"] == "running":
-                    yield Run(store, directory, lock)
+                if directory.read("manifest")["state"] == "running" and (run := _reopened(store, directory, lock)):
+                    yield run
                 else:
                     lock.close()
+
+
+def _reopened(store: Store, directory: RunDirectory, lock: ExitStack) -> Run | None:
+    """An interrupted run, or None if its files are damaged. That must not stop every later run and publication."""
+    try:
+        run = Run(store, directory, lock)
+        directory.findings()
+    except InputError as error:
+        log.warning("the interrupted run %s is left as it is: %s", directory.id, error)
+        return None
+    return run
 
 
 def _deferred(measurement: Measurement, in_doubt: bool) -> Measurement:

@@ -41,7 +41,7 @@ def first_run(site, tmp_path_factory):
     home = tmp_path_factory.mktemp("user")
     env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env |= {"PYTHONPATH": str(site), "PREFECT_HOME": str(home / "prefect")}
-    (home / "brief.yaml").write_text("measure: {max_sampling_time: 0.05, max_spread: 1000}")
+    (home / "brief.yaml").write_text("measure: {max_sampling_time: 0.05, max_spread: off}")
     command = [site / "bin/opledger", "run", "--config", "brief.yaml", "--json"]
     done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

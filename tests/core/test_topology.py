@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opledger.core.collective import BYTE_GRID, KERNEL_TYPES, TABLE_DTYPES, Collective
-from opledger.core.groups import group_for
-from opledger.core.topology import consecutive_group, coordinates, tier_of
+from opledger.core.topology import consecutive_group, coordinates, group_for, tier_of
 
 A3 = (48, 8, 2)
 A3_STACK = "ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5"

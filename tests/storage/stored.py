@@ -8,7 +8,7 @@ from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import Collective
 from opledger.core.hardware import grid_of
 from opledger.core.measurement import Provenance
-from opledger.tasks.config import Cluster, HistorySettings
+from opledger.tasks.config import Cluster, ClusterConfig, HistorySettings, Keep
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run
@@ -49,7 +49,7 @@ def contents(directory):
 
 def start_run(store, *tokens):
     site = SimpleNamespace(
-        target=SimpleNamespace(name="test", cluster=Cluster(), history=HistorySettings()),
+        target=ClusterConfig("test", Cluster(), Keep(), HistorySettings()),
         shape=SimpleNamespace(stack=CPU, grid=(2,)),
         provenance=Provenance(grid=(2,)),
         facts={"cache_bytes": 0},

@@ -8,7 +8,7 @@ from stored import attempt, contents, measure, measure_and_publish, published, s
 from opledger.core.errors import OpledgerError
 from opledger.storage import snapshots
 from opledger.storage.location import store_at
-from opledger.storage.runs import RunDirectory, run_directories
+from opledger.storage.runs import RunDirectory, manifests
 from opledger.tasks.publishing.publish import publish
 
 
@@ -49,7 +49,7 @@ def test_a_real_run_stops_at_a_full_disk_and_resumes(store, disk, opledger, pref
     assert stopped.status == 1
     assert "the disk is full" in stopped.json["error"] and "Traceback" not in stopped.err
     disk.free()
-    (directory,) = run_directories(store)
+    ((directory, _),) = manifests(store)
     finished = {record["case_id"]: record["at_ns"] for record in directory.recover_journal()}
     assert 3 <= len(finished) < 40
 

@@ -109,7 +109,7 @@ def small_limits():
 
 
 def every_part():
-    return patch.object(latest, "_contenders", lambda paths: (paths, 0))
+    return patch.object(latest, "_contenders", lambda paths, retractions: (paths, 0))
 
 
 @settings(max_examples=20)

@@ -31,7 +31,7 @@ def test_publishing_twice_and_elsewhere_gives_identical_bytes(store, tmp_path):
     assert (publish(elsewhere).snapshot, contents(elsewhere.database)) == (first, contents(store.database))
 
 
-def test_rollback_steps_back_until_the_next_publication(store, opledger):
+def test_rollback_steps_back_and_ends_at_the_newest_snapshot(store, opledger):
     first, second, third = (measure_and_publish(store, {1: time}) for time in (1.0, 2.0, 3.0))
 
     def roll_back(*arguments):
@@ -43,6 +43,7 @@ def test_rollback_steps_back_until_the_next_publication(store, opledger):
     assert (roll_back("--to", "../runs").status, snapshots.current(store)) == (2, first)
     assert roll_back("--to", second).json["snapshot"] == second
     assert snapshots.names(roll_back("--list").json["history"]) == [first, second, third]
+    assert (publish(store).snapshot, roll_back("--to", third).json["held"]) == (second, False)
     assert (publish(store).snapshot, published(store.database)) == (third, {1: 3.0})
 
 

@@ -10,7 +10,7 @@ import yaml
 COMMAND = [sys.executable, "-m", "opledger"]
 FAULTY = str(Path(__file__).with_name("faulty_operators.py"))
 # No test may depend on how quiet the machine is.
-PATIENT = {"max_spread": 1000, "max_uncertainty": 1000, "max_sampling_time": 0.05, "cache": "hot", "repeats": 1}
+PATIENT = {"max_spread": "off", "max_uncertainty": "off", "max_sampling_time": 0.05, "cache": "hot", "repeats": 1}
 
 
 def add(size):

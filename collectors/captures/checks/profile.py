@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from opledger.collectors.captures.batch import TEXT_COLUMNS
 from opledger.core.errors import InputError
@@ -15,14 +15,12 @@ from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, sug
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
 
-# YAML reads `2` and `910` as numbers, and the files that they are compared with hold text.
-Word = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-Words = Annotated[OneOrMore[Word], Field(min_length=1)]
+Words = Annotated[OneOrMore[str], Field(min_length=1)]
 
 
 class Parameter(Schema):
-    default: Word | None = None
-    choices: list[Word] = Field(default_factory=list)
+    default: str | None = None
+    choices: list[str] = Field(default_factory=list)
 
 
 class Rule(Schema):
@@ -70,7 +68,7 @@ class Values(Rule):
     column: str
     equals: Words | None
     allow_extra: bool = False
-    where: dict[str, Word] = Field(default_factory=dict)
+    where: dict[str, str] = Field(default_factory=dict)
 
 
 class DatabaseRules(Schema):
@@ -114,12 +112,12 @@ def built_in_names() -> list[str]:
 
 def load_profiles(expect: str, given: Mapping[str, str]) -> list[Profile]:
     """The profile and those that it extends, with parameters filled in and without the rules that do not apply."""
-    documents = [Document.read(_locate(expect, Path()))]
+    documents = [Document.read(_locate(expect, Path()), as_text=True)]
     while parent := documents[-1].validate(_Heading).extends:
         path = _locate(parent, documents[-1].path.parent)
         if any(path.samefile(document.path) for document in documents):
             raise documents[-1].error(["extends"], f"{parent} leads back to this profile")
-        documents.append(Document.read(path))
+        documents.append(Document.read(path, as_text=True))
     declared: dict[str, Parameter] = {}
     for document in reversed(documents):
         for name, parameter in document.validate(_Heading).parameters.items():

@@ -2,45 +2,34 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from opledger.core.collective import OPS, TABLE_COLUMNS, TABLE_DTYPES
-from opledger.core.finding import Finding
 from opledger.core.measurement import SOURCES
 from opledger.core.tensors import dtype_name
-from opledger.core.topology import tier_of
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
 from opledger.simulators.tensorcast.database.origins import ORIGIN_COLUMNS
 
 _Key = tuple[int, int, int]
 
 
-def collective_tables(
-    rows: pa.Table, grid: Sequence[int], overheads: Mapping[str, Mapping[int, float]], findings: list[Finding]
-) -> Iterator[tuple[str, pa.Table]]:
+def collective_tables(rows: pa.Table, overheads: Mapping[str, Mapping[int, float]]) -> Iterator[tuple[str, pa.Table]]:
     """Each collective's table, from its publishable rows, which come oldest first.
 
     A table has one row for each message size, group size and tier, because the simulator ignores the dtype and takes
     the first row that fits.
     """
     best: dict[str, dict[_Key, dict[str, Any]]] = defaultdict(dict)
-    moved = 0
     for row in rows.to_pylist():
         attrs = json.loads(row["attrs"])
         key = (attrs["num_devices"], attrs["topology_tier"], attrs["message_bytes"])
-        if row["ranks"] and not _has_tier(row["ranks"], key[1], grid):
-            moved += 1
-            continue
         row["dtype"] = dtype_name(row["input_dtypes"].split(";")[0])
         table = best[row["kernel_type"]]
         if key not in table or _preference(row) <= _preference(table[key]):
             table[key] = row
-    if moved:
-        message = f"{moved} collectives are left out: their ranks are in another tier on the grid {list(grid)}"
-        findings.append(Finding("grid-changed", "warning", message))
     for kernel, table in sorted(best.items()):
         # A whole-model timing includes waiting for peers, so it must not stand between two measured sizes.
         measured = {key[:2] for key, row in table.items() if row["source"] != "profile"}
@@ -53,13 +42,6 @@ def collective_tables(
                 records, pa.schema((heading, pa.string()) for heading in (*headings, *ORIGIN_COLUMNS))
             ),
         )
-
-
-def _has_tier(ranks: list[int], tier: int, grid: Sequence[int]) -> bool:
-    try:
-        return tier_of(ranks, grid) == tier
-    except ValueError:
-        return False
 
 
 def _preference(row: Mapping[str, Any]) -> tuple[int, int]:

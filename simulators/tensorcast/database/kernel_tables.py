@@ -37,16 +37,29 @@ def kernel_tables(
     rows: pa.Table, mapping: Mapping[str, Any], findings: list[Finding]
 ) -> Iterator[tuple[str, pa.Table, pa.Table]]:
     """Each kernel's name, selected rows and table, from the latest measurements of a stack's operators."""
-    rows = _filed(rows, as_measured(mapping))
-    lookups = {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}
-    for lookup in lookups:
-        candidates = rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels)))
-        selection = Selection(candidates, lookup, bool(mapping.get("answers_ranges")))
+    for lookup, selection in _selections(rows, mapping):
         findings += (*selection.findings, *_unlike_alternates(selection.candidates, lookup))
         for kernel in lookup.kernels:
             own = selection.rows.filter(pc.equal(selection.rows["table"], kernel))
             if len(own):
                 yield kernel, own, _csv_table(own, selection.candidates)
+
+
+def cases_in_tables(rows: pa.Table, mapping: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """The run and the case of each row whose time the tables would hold."""
+    held: set[tuple[str, str]] = set()
+    for _, selection in _selections(rows, mapping):
+        if len(selection.rows):
+            for some in (selection.rows, selection.candidates.take(selection.rows["profile"].drop_null())):
+                held |= set(zip(some["run_id"].to_pylist(), some["case_id"].to_pylist(), strict=True))
+    return held
+
+
+def _selections(rows: pa.Table, mapping: Mapping[str, Any]) -> Iterator[tuple[Lookup, Selection]]:
+    rows = _filed(rows, as_measured(mapping))
+    for lookup in {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}:
+        candidates = rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels)))
+        yield lookup, Selection(candidates, lookup, bool(mapping.get("answers_ranges")))
 
 
 def _unlike_alternates(rows: pa.Table, lookup: Lookup) -> Iterator[Finding]:

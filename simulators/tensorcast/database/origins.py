@@ -38,3 +38,9 @@ def with_origins(cells: pd.DataFrame, table: Path) -> pd.DataFrame:
         raise InputError(f"{path} is damaged ({error}); pull or publish the database again") from None
     shared = list(cells.columns.intersection(origins.columns))
     return cells.merge(origins.drop_duplicates(shared), how="left", on=shared).fillna("") if shared else cells
+
+
+def run_ids_in(table: Path) -> set[str]:
+    """The runs whose rows a table of ours holds."""
+    cells = with_origins(pd.read_csv(table, dtype=str, keep_default_na=False), table)
+    return set(cells.get("Run ID", ()))

@@ -1,5 +1,6 @@
 """Reading any database directory the way the simulator does, into tables with the ledger's column names."""
 
+import csv
 import hashlib
 import json
 import math
@@ -23,9 +24,11 @@ from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, MEDIAN, copy_tables
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
 from opledger.simulators.tensorcast.mapping.rules.user import POLICIES, MappingEntry, Policy
+from opledger.storage.snapshots import require_intact
 
 # The simulator takes a row's time from the first of these columns that holds a positive number.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
+CUT_SHORT = "the last line lacks cells or a line ending, so the file may be truncated; if it is whole, end the line"
 # The columns by which the simulator finds a collective's row. It ignores the dtype.
 COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
 # `Runtime` columns that only describe a row: they say where it came from, or repeat its shapes.
@@ -68,10 +71,16 @@ class DatabaseDirectory:
     mapping: dict[str, Any]
 
     @classmethod
-    def open(cls, directory: Path) -> "DatabaseDirectory":
+    def open(cls, directory: Path, edited_too: bool = False) -> "DatabaseDirectory":
+        """Raises DamagedSnapshot if the directory is in a snapshot and differs from what was published."""
+        if not edited_too:
+            require_intact(directory)
         document = Document.read(directory / FILE_NAME)
         document.validate(_MappingFile)
-        return cls(directory, document.data)
+        database = cls(directory, document.data)
+        if not edited_too:
+            require_intact(database.communication_directory)
+        return database
 
     @property
     def communication_directory(self) -> Path:
@@ -141,6 +150,13 @@ class Sheet:
         preference = usable.argmax(axis=1)
         latency = np.where(usable.any(axis=1), times[np.arange(len(cells)), preference], np.nan)
         return cls(path, cells, latency, preference, respelled, copied_us)
+
+    def cut_columns(self) -> list[str]:
+        """The columns that the last row may have lost, if the file ends before that row does."""
+        text = self.path.read_text(encoding="utf-8")
+        last = next(csv.reader([text.rstrip().rpartition("\n")[2][: csv.field_size_limit()]]))
+        whole = len(last) - (not text.endswith("\n"))
+        return list(self.cells.columns[whole:]) if len(self.cells) and any(last) else []
 
     def place(self, row: int) -> str:
         """The file and line of a row. Rows count from 0, and line 1 is the header."""

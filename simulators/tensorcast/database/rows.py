@@ -9,9 +9,18 @@ from opledger.core.case import Case
 from opledger.core.collective import OPS, Collective, is_collective
 from opledger.core.errors import InputError, InvalidCase
 from opledger.core.finding import Finding
+from opledger.core.gate import spelling_faults
 from opledger.core.stack import is_safe_name
 from opledger.core.tensors import TensorSpec, dtype_name, from_cells
-from opledger.simulators.tensorcast.database.reader import COLLECTIVE_KEY, DatabaseDirectory, NotFetched, Sheet, numbers
+from opledger.simulators.tensorcast.database.kernel_tables import CELL_COLUMNS
+from opledger.simulators.tensorcast.database.reader import (
+    COLLECTIVE_KEY,
+    CUT_SHORT,
+    DatabaseDirectory,
+    NotFetched,
+    Sheet,
+    numbers,
+)
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
 
@@ -20,7 +29,7 @@ from opledger.simulators.tensorcast.mapping.respelled import as_measured
 class Row:
     """One row of a table, as a case.
 
-    `fault`, if set, says why the simulator can never match the row. The case then holds only the kernel's name and the
+    `fault`, if set, says why the row cannot be used. The case then holds only the kernel's name and the
     row's number.
     """
 
@@ -61,7 +70,15 @@ def rows_of(sheet: Sheet, grid: Sequence[int]) -> Iterator[Row]:
     """The sheet's rows, without the lines of nothing but commas that spreadsheets leave behind."""
     filled = (sheet.cells != "").any(axis=1).tolist()
     rows = _collectives(sheet, grid) if is_collective(sheet.path.stem) else _kernels(sheet)
-    return (row for row in rows if filled[row.position])
+    cut = len(sheet.cells) - 1 if any(map(_bears_on_answers, sheet.cut_columns())) else None
+    for row in rows:
+        if filled[row.position]:
+            yield _faulty(sheet, row.position, f"cut short: {CUT_SHORT}") if row.position == cut else row
+
+
+def _bears_on_answers(heading: str) -> bool:
+    named = (*CELL_COLUMNS, *COLLECTIVE_KEY, "EP Size", "avg_seq_len")
+    return heading in named or heading.startswith("Runtime ") or heading.endswith("Duration(us)")
 
 
 def _faulty(sheet: Sheet, position: int, fault: str) -> Row:
@@ -69,7 +86,12 @@ def _faulty(sheet: Sheet, position: int, fault: str) -> Row:
 
 
 def _kernels(sheet: Sheet) -> Iterator[Row]:
-    for cells in sheet.kernel_rows().to_pylist():
+    rows = sheet.kernel_rows().to_pylist()
+    faults = spelling_faults([[cells[name] for name in CELL_COLUMNS.values()] for cells in rows])
+    for cells, fault in zip(rows, faults, strict=True):
+        if fault:
+            yield _faulty(sheet, cells["position"], fault)
+            continue
         inputs, outputs = (
             _specs(*(cells[f"{side}_{name}"] for name in ("shapes", "dtypes", "formats")))
             for side in ("input", "output")

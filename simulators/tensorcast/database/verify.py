@@ -12,7 +12,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import grid_of
 from opledger.simulators.tensorcast.database.copy_checks import copy_findings
-from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDirectory, Sheet, numbers
+from opledger.simulators.tensorcast.database.reader import CUT_SHORT, DURATIONS, DatabaseDirectory, Sheet, numbers
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
@@ -50,7 +50,7 @@ def verify_tree(path: Path) -> list[Finding]:
 def verify(directory: Path) -> Iterator[Finding]:
     place = str(directory / FILE_NAME)
     try:
-        database = DatabaseDirectory.open(directory)
+        database = DatabaseDirectory.open(directory, edited_too=True)
     except InputError as error:
         yield Finding("mapping", "error", str(error), place)
         return
@@ -96,6 +96,8 @@ def _each(sheet: Sheet, rows: Flags, check: str, severity: Severity, message: st
 def _duration_findings(sheet: Sheet) -> Iterator[Finding]:
     if sheet.cells.empty:
         yield Finding("file", "warning", "has a header and no rows", str(sheet.path))
+    if sheet.cut_columns():
+        yield Finding("cut-short", "warning", CUT_SHORT, sheet.place(len(sheet.cells) - 1))
     written = np.zeros(len(sheet.cells), bool)
     for heading in sheet.cells.columns.intersection(DURATIONS):
         written |= ~sheet.cells[heading].str.strip().isin(["", "N/A"]).to_numpy() & (numbers(sheet.cells, heading) != 0)

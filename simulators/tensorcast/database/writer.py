@@ -1,9 +1,10 @@
 """Regenerating every stack's database from the ledger and the rules. The same inputs give the same bytes."""
 
 import csv
-import json
 import os
-from collections import Counter, defaultdict
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,20 +16,23 @@ import pyarrow.csv
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.collective import is_collective
+from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
+from opledger.core.gate import SKEWED, WAITING_KERNELS
 from opledger.core.hardware import grid_of
-from opledger.core.method import Method
-from opledger.core.stack import Stack, is_safe_name
+from opledger.core.method import CAPTURED
+from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.database import overheads
+from opledger.simulators.tensorcast.database.carrying import carry_over, published_mapping
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
 from opledger.simulators.tensorcast.database.copy_tables import published_tables, respelling_for
-from opledger.simulators.tensorcast.database.kernel_tables import ran_as
+from opledger.simulators.tensorcast.database.evidence import evidence_of
+from opledger.simulators.tensorcast.database.kernel_tables import cases_in_tables
 from opledger.simulators.tensorcast.database.origins import origins_set_aside
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import (
     FILE_NAME,
-    ObservedKernels,
     References,
     library_of,
     mapping_for,
@@ -36,8 +40,11 @@ from opledger.simulators.tensorcast.mapping.generate import (
     render,
 )
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
-from opledger.storage import ledger, methods, snapshots, validations
+from opledger.simulators.tensorcast.mapping.rules.user import stray_files
+from opledger.storage import grids, ledger, methods, snapshots, validations
+from opledger.storage.columns import with_columns
 from opledger.storage.latest import latest, newest
+from opledger.storage.retractions import is_retraction
 from opledger.storage.store import Store, WriteConflict
 
 # How often to try. Each lost race is one that another publisher won, so this many publishers can start at once.
@@ -48,12 +55,21 @@ _RACES = 20
 class Publication:
     """What an attempt to publish came to.
 
-    `snapshot` is None when nothing was published. `rows` counts the rows of each stack's tables.
+    `snapshot` is the current one, or None if nothing could be published. `rows` counts the rows of each stack that was
+    written. It lacks a stack that an error stopped, and is empty while a rollback holds.
     """
 
     snapshot: str | None
     rows: dict[Stack, int]
     findings: list[Finding]
+
+    def about(self, stack: Stack) -> Iterator[Finding]:
+        """The findings on one stack and on the whole store. Another stack's error is only a warning to this one."""
+        for finding in self.findings:
+            if not finding.place or f"{finding.place}/".startswith(f"{stack}/"):
+                yield finding
+            elif finding.severity == "error":
+                yield replace(finding, severity="warning") if stack in self.rows else finding
 
 
 def references() -> References:
@@ -90,130 +106,168 @@ def publish(store: Store, references: References) -> Publication:
     return _attempt(store, references)
 
 
+def cases_to_publish(store: Store, stack: Stack, run_id: str) -> int:
+    """How many of a run's cases the stack's own tables would hold, if it were published now."""
+    rows = methods.publishable(store, stack)
+    mapping = mapping_for(stack, store.rules(stack), references(), evidence_of(stack, rows))
+    collectives = collective_tables(rows.filter(grids.are_collectives(rows)), {})
+    run_ids = [each for _, table in collectives for each in table["Run ID"].to_pylist()]
+    kernels = cases_in_tables(rows.filter(pc.invert(grids.are_collectives(rows))), mapping)
+    return run_ids.count(run_id) + sum(own == run_id for own, _ in kernels)
+
+
+def hold_finding(snapshot: str) -> Finding:
+    message = f"the rollback to snapshot {snapshot} holds; `opledger rollback --lift` publishes the ledger again"
+    return Finding("rollback", "warning", message)
+
+
 @dataclass(frozen=True)
 class _Member:
     """A stack whose kernel tables are written, and whose collectives wait for those of the stacks that share them.
 
-    `kernels` are the rows that its tables were made from, and `collectives` its own rows of every method.
+    `kernels` are the rows that its tables were made from, and `collectives` its own rows of every method and grid.
+    `rows` counts the rows of those tables.
     """
 
     stack: Stack
     mapping: dict[str, Any]
     kernels: pa.Table
     collectives: pa.Table
-    choices: dict[str, str]
+    choices: methods.Choices
+    rows: int
 
 
 def _attempt(store: Store, references: References) -> Publication:
     with snapshots.drafting(store) as draft:
-        findings: list[Finding] = []
+        if held := snapshots.held(snapshots.history(store)):
+            return _while_held(store, held)
+        findings = list(stray_files(store.root / "rules", (methods.FILE_NAME, validations.FILE_NAME)))
         counts: dict[Stack, int] = {}
         # Stacks with one device and one communication library share their collectives.
         pools: dict[tuple[str, str], list[_Member]] = defaultdict(list)
+        stopped: dict[Stack, InputError | None] = {}
         for stack in ledger.stacks(store):
-            if not len(candidates := latest(store, stack)):
-                continue
-            choices, own = methods.user_choices(store, stack), list[Finding]()
-            rows = methods.of_one_method(candidates, choices, own)
-            # The method of a collective is chosen again, for the whole pool.
-            own = [finding for finding in own if not is_collective(finding.place)]
-            evidence = evidence_of(stack, rows)
-            rows = overheads.with_overheads(rows.filter(pc.invert(_are_collectives(rows))), own)
-            respelling = respelling_for(mapping_for(stack, store.rules(stack), references, evidence), rows)
-            mapping, counts[stack] = respelling.mapping, 0
-            mapping |= _about_the_engine(store, stack, rows)
-            for name, table, measured in published_tables(rows, respelling, own):
-                _write(draft / str(stack), name, table)
-                counts[stack] += measured
+            own: list[Finding] = []
+            try:
+                if member := _begin(store, stack, references, draft / str(stack), own):
+                    pools[stack.device, library_of(stack, member.mapping)].append(member)
+            except InputError as error:
+                stopped[stack] = error
+                own.append(Finding("stack", "error", str(error)))
+            if not passed(own):
+                stopped.setdefault(stack)
+                shutil.rmtree(draft / str(stack), ignore_errors=True)
             findings += _placed(own, stack)
-            collectives = candidates.filter(_are_collectives(candidates))
-            member = _Member(stack, mapping, rows.select(methods.DESCRIBED_COLUMNS), collectives, choices)
-            pools[stack.device, library_of(stack, mapping)].append(member)
-        for members in pools.values():
-            choices = {name: method for each in members for name, method in each.choices.items() if is_collective(name)}
-            shared: list[Finding] = []
-            pooled = methods.of_one_method(newest(each.collectives for each in members), choices, shared)
-            grid = _shared_grid(pooled, members[0])
-            for each in members:
-                published = pa.concat_tables([each.kernels, pooled.select(methods.DESCRIBED_COLUMNS)])
-                each.mapping["provenance"] |= methods.described(published)
-                each.mapping["grid_shape"] = grid
-                counts[each.stack] += _finish(draft / str(each.stack), each.mapping, pooled, own := list(shared))
-                findings += _placed(own, each.stack)
-        if not counts or not passed(findings):
+        if not pools:
+            for cause in filter(None, stopped.values()):
+                raise cause
             return Publication(None, {}, findings)
+        for key, members in pools.items():
+            others = list(_collectives_of_stopped(store, stopped, key, findings))
+            counts |= _finish_pool(members, others, draft, findings)
+        findings += (finding for stack in stopped for finding in carry_over(store, stack, draft))
         return Publication(snapshots.commit(store, draft), counts, findings)
 
 
-def _about_the_engine(store: Store, stack: Stack, rows: pa.Table) -> dict[str, Any]:
-    """The mapping's keys for the overheads that rows carry, and for each model's error against the real engine."""
-    keys = {"engine_overhead": overheads.declared(rows), "engine_validation": validations.newest(store, stack)}
-    return {key: value for key, value in keys.items() if value}
+def _while_held(store: Store, snapshot: str) -> Publication:
+    findings = [hold_finding(snapshot)]
+    for file in snapshots.altered_files(store.snapshots / snapshot)[:1]:
+        message = f"{file} of the held snapshot does not match its checksum; roll back to another, or lift the hold"
+        findings.append(Finding("checksum", "error", message))
+    return Publication(snapshot, {}, findings)
 
 
-def _are_collectives(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.starts_with(rows["kernel_type"], "hcom_")
-
-
-def evidence_of(stack: Stack, rows: pa.Table) -> ObservedKernels:
-    """What a stack's mapping should know of its publishable rows, which come oldest first."""
-    if not len(rows):
-        return ObservedKernels()
-    measured = pc.equal(rows["source"], "microbench")
-    described = rows.select(["device_name", "driver", "libraries", "grid", "opledger_version"])
-    ours = described.filter(measured)
-    last = (ours if len(ours) else described)[-1:].to_pylist()[0]
-    libraries = json.loads(last["libraries"])
-    launched: dict[str, Counter[str]] = defaultdict(Counter)
-    calls = rows.select(["kernel_type", "launched_kernels"])
-    calls = calls.filter(pc.and_(measured, pc.not_equal(rows["launched_kernels"], "")))
-    for call in calls.group_by(calls.column_names).aggregate([([], "count_all")]).to_pylist():
-        if is_safe_name(ran := ran_as(call["kernel_type"], call["launched_kernels"])):
-            launched[call["kernel_type"]][ran] += call["count_all"]
-    provenance = {
-        "opledger_version": last["opledger_version"],
-        "device_name": last["device_name"],
-        "driver": last["driver"],
-        "libraries": libraries,
-        **{name: sorted(filter(None, pc.unique(rows[name]).to_pylist())) for name in ("source", "timing", "cache")},
-        "newest_run": rows["run_id"][-1].as_py(),
-        **methods.described(rows),
+def _begin(
+    store: Store, stack: Stack, references: References, directory: Path, findings: list[Finding]
+) -> _Member | None:
+    """Writes a stack's kernel tables. Returns None if it has an error, or has never had anything to publish."""
+    candidates, choices = _standing_for_calls(latest(store, stack)), methods.user_choices(store, stack)
+    # A stack whose rows were all taken back is still published, so that its old tables go.
+    if not len(candidates) and not any(is_retraction(part.name) for part in ledger.parts(store, stack)):
+        return None
+    candidates, chosen = methods.of_one_cluster(candidates, choices.cluster, findings), list[Finding]()
+    rows = methods.of_one_method(candidates, choices.methods, chosen)
+    # The method of a collective is chosen again, for the whole pool.
+    findings += (finding for finding in chosen if not is_collective(finding.place))
+    mapping = mapping_for(stack, store.rules(stack), references, evidence_of(stack, rows))
+    rows = overheads.with_overheads(rows.filter(pc.invert(grids.are_collectives(rows))), findings)
+    respelling, count = respelling_for(mapping, rows), 0
+    mapping = respelling.mapping
+    about_the_engine = {
+        "engine_overhead": overheads.declared(rows),
+        "engine_validation": validations.newest(store, stack),
     }
-    engines = pc.not_equal(rows["implementation"], Method.implementation)
-    by_engine = frozenset(pc.unique(rows["kernel_type"].filter(engines)).to_pylist())
-    library = f"nccl/v{libraries['nccl']}" if "nccl" in libraries else stack.communication_library
-    return ObservedKernels(
-        grid=_grid(last["grid"]),
-        by_engine=by_engine,
-        communication_library=library,
-        collection_date=pc.strftime(rows["measured_at"][-1], "%Y-%m-%d").as_py(),
-        kernels=frozenset(pc.unique(rows["kernel_type"]).to_pylist()),
-        launched=launched,
-        provenance=provenance,
-    )
+    mapping |= {key: value for key, value in about_the_engine.items() if value}
+    for name, table, measured in published_tables(rows, respelling, findings):
+        _write(directory, name, table)
+        count += measured
+    findings += contract_findings(mapping, FILE_NAME)
+    collectives = candidates.filter(grids.are_collectives(candidates))
+    member = _Member(stack, mapping, rows.select(methods.DESCRIBED_COLUMNS), collectives, choices, count)
+    return member if passed(findings) else None
 
 
-def _grid(text: str) -> tuple[int, ...]:
-    return tuple(int(size) for size in text.split(",") if size)
+def _standing_for_calls(rows: pa.Table) -> pa.Table:
+    """The rows with the median in place of a mean that waiting or a few stalled calls have raised.
+
+    The simulator reads a whole-model timing's mean. The ledger keeps the raw one.
+    """
+    waited = pc.and_(pc.equal(rows["method"], CAPTURED), pc.match_substring_regex(rows["kernel_type"], WAITING_KERNELS))
+    skewed = pc.greater(rows["mean_us"], pc.multiply(rows["median_us"], SKEWED))
+    return with_columns(rows, mean_us=pc.if_else(pc.or_(waited, skewed), rows["median_us"], rows["mean_us"]))
 
 
-def _shared_grid(pooled: pa.Table, first: _Member) -> list[int]:
-    """Tiers mean the same to all who share a table, so they share the grid of the newest collective."""
-    grids = pooled["grid"].filter(pc.not_equal(pooled["grid"], ""))
-    grid = _grid(grids[-1].as_py()) if len(grids) else tuple(first.mapping["grid_shape"])
-    return list(grid_of(first.stack.device, grid))
+def _collectives_of_stopped(
+    store: Store, stopped: Collection[Stack], pool: tuple[str, str], findings: list[Finding]
+) -> Iterator[pa.Table]:
+    """A fault in one stack's rules must not take its collectives from the stacks that share them."""
+    for stack in stopped:
+        if (mapping := published_mapping(store, stack)) and (stack.device, library_of(stack, mapping)) == pool:
+            try:
+                rows = _standing_for_calls(latest(store, stack))
+            except InputError:
+                message = f"the collectives of {stack} are missing from the stacks that share them, until it is mended"
+                findings.append(Finding("stack", "warning", message))
+            else:
+                yield rows.filter(grids.are_collectives(rows))
+
+
+def _finish_pool(
+    members: Sequence[_Member], others: Sequence[pa.Table], draft: Path, findings: list[Finding]
+) -> dict[Stack, int]:
+    """Writes the collectives and the mappings of stacks that share their collectives. Returns each stack's rows.
+
+    A stack's tables are for the largest grid on which it has collectives, or else for the pool's largest.
+    """
+    device, counts = members[0].stack.device, {}
+    everything = newest([*(each.collectives for each in members), *others])
+    choices = {name: chosen for each in members for name, chosen in each.choices.methods.items() if is_collective(name)}
+    usual = grids.largest(device, everything) or tuple(members[0].mapping["grid_shape"])
+    for each in members:
+        own: list[Finding] = []
+        grid = grid_of(device, each.choices.grid or grids.largest(device, each.collectives) or usual)
+        chosen = methods.of_one_cluster(everything, each.choices.cluster, [])
+        pooled = methods.of_one_method(grids.on_grid(device, chosen, grid, own), choices, own)
+        published = pa.concat_tables([each.kernels, pooled.select(methods.DESCRIBED_COLUMNS)])
+        each.mapping["provenance"] |= methods.described(published)
+        each.mapping["grid_shape"] = list(grid)
+        apart = f"+grid_{'x'.join(map(str, grid))}" * (grid != usual)
+        apart += f"+cluster_{each.choices.cluster}" * (len(chosen) < len(everything))
+        each.mapping["communication_data_ref"] = each.mapping["communication_data_ref"].rstrip("/") + apart + "/"
+        counts[each.stack] = each.rows + _finish(draft / str(each.stack), each.mapping, pooled, own)
+        findings += _placed(own, each.stack)
+    return counts
 
 
 def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, findings: list[Finding]) -> int:
     """Writes a stack's communication tables and its mapping. Returns the tables' rows."""
     directory.mkdir(parents=True, exist_ok=True)
     shared = Path(os.path.normpath(directory / mapping["communication_data_ref"]))
-    tables = collective_tables(collectives, mapping["grid_shape"], mapping.get("dispatch_overhead_us", {}), findings)
+    tables = collective_tables(collectives, mapping.get("dispatch_overhead_us", {}))
     rows = sum(_write(shared, kernel, table, quoting="none") for kernel, table in origins_set_aside(tables, shared))
     for result in mapping.get("engine_validation", {}).values():
         result["measured_since"] = result.get("database") != DatabaseDirectory(directory, mapping).answers_digest()
     (directory / FILE_NAME).write_text(render(mapping), encoding="utf-8")
-    findings += contract_findings(mapping, FILE_NAME)
     with_data = {path.stem for folder in (directory, shared) for path in folder.glob("*.csv")}
     findings += coverage_findings(as_measured(mapping), with_data, FILE_NAME)
     return rows

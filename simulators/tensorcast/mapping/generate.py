@@ -1,5 +1,6 @@
 """Generating a stack's op_mapping.yaml from its rules and from what the profiler saw."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -93,7 +94,8 @@ def _calibrated(stack: Stack) -> str:
 
 def library_of(stack: Stack, mapping: Mapping[str, Any]) -> str:
     """The name of a stack's communication library. Stacks of one device that have the same share their collectives."""
-    return str(mapping["communication_data_ref"]).rstrip("/").removesuffix(_calibrated(stack))
+    directory = re.sub(r"\+(grid|cluster|kept)_.*", "", mapping["communication_data_ref"])
+    return directory.rstrip("/").removesuffix(_calibrated(stack))
 
 
 def render(mapping: Mapping[str, Any]) -> str:

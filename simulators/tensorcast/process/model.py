@@ -12,6 +12,7 @@ from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.core.workload import Layout, Point, Quantization
+from opledger.documents.paths import near_miss
 from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
 from opledger.simulators.tensorcast.traces import Trace, read_trace
 from opledger.storage.files import replacing
@@ -49,7 +50,8 @@ class ModelConfig:
                 raise InputError(f"{path} is larger than {_MAX_CONFIG_BYTES >> 20} MiB, so it is no model's config")
             values = json.loads(path.read_bytes())
         except OSError as error:
-            raise InputError(f"a model is a directory with a config.json, but {path}: {error.strerror}") from None
+            cause = error.strerror + near_miss(path if directory.exists() else directory) if error.strerror else error
+            raise InputError(f"a model is a directory with a config.json, but {path}: {cause}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not JSON: {error}") from None
         if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):

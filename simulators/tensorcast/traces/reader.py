@@ -14,6 +14,7 @@ from typing import IO, Any
 import ijson
 
 from opledger.core.errors import InputError
+from opledger.documents.paths import near_miss
 from opledger.simulators.tensorcast.traces.calls import Call, Trace
 from opledger.simulators.tensorcast.traces.query_file import read_queries
 from opledger.simulators.tensorcast.traces.reprs import parse, parse_inputs
@@ -44,7 +45,8 @@ def read_trace(path: str | Path) -> Trace:
                 raise InputError(f"{path} {_instead(file)}; {_HOW}")
             return trace
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"trace {path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        advice = near_miss(Path(path)) if isinstance(error, FileNotFoundError) else ""
+        raise InputError(f"trace {path} cannot be read: {getattr(error, 'strerror', None) or error}{advice}") from None
     except (ijson.JSONError, UnicodeError) as error:
         cause = str(error).splitlines()[0][:80]
         raise InputError(

@@ -7,5 +7,5 @@ history:
 measure:
   cache: hot
   max_sampling_time: 0.05
-  max_spread: 1000
-  max_uncertainty: 1000
+  max_spread: off
+  max_uncertainty: off

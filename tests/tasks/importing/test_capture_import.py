@@ -137,7 +137,8 @@ def test_lost_rows_are_a_warning(prof, importer):
 
 def test_recorded_versions_are_kept_and_compared_with_the_stack(prof, importer):
     (prof.root.parent / "profiler_info_0.json").write_text('{"cann_version": "8.3.RC1", "torch_npu_version": "2.7.1"}')
-    assert [finding.check for finding in importer(prof.root.parent).findings] == ["stack"]
+    said = [(each.check, each.expected, each.seen) for each in importer(prof.root.parent).findings]
+    assert said == [("stack", "8.5", "8.3.RC1"), ("stack", "2.9.0", "2.7.1")]
     assert json.loads(importer.ledger.libraries[0]) == {"cann": "8.3.RC1", "torch_npu": "2.7.1"}
 
 

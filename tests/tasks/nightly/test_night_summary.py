@@ -31,7 +31,7 @@ def test_a_run_that_went_to_another_store_fails_its_cluster(tmp_path):
 def test_a_retry_that_measured_the_rest_clears_the_first_runs_failures(tmp_path):
     store = Store(tmp_path)
     for run_id, cases in (("first", {"ok": 3, "crashed": 2}), ("second", {"ok": 2})):
-        RunDirectory(store.runs / run_id).write("manifest", {"stack": "A/b/c", "cases": cases})
+        RunDirectory(store.runs / run_id).write("manifest", {"stack": "A/b/c", "state": "finished", "cases": cases})
     RunDirectory(store.runs / "first").add_findings([Finding("host", "error", "lost host n1")])
     collection = read_collection(store, Collection("a", "", runs=("first", "second")))
     assert (collection.stack, collection.cases, collection.findings) == ("A/b/c", {"ok": 5}, [])

@@ -2,13 +2,14 @@
 
 import difflib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import AfterValidator, ConfigDict, PositiveInt, model_validator
 
+from opledger.core.finding import Finding
 from opledger.core.stack import is_safe_name
 from opledger.documents.strict_yaml import Document, Schema, suggest
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads, Rules, apply_builtin, merged
@@ -123,6 +124,20 @@ def _check_override(document: Document, op: str, entry: MappingEntry | None, rul
     if not (entry.kernel_type or entry.composite or entry.zero_cost or entry.accepted_miss):
         needs = "kernel_type, composite, zero_cost or accepted_miss"
         raise document.error(key, f"replaces the whole entry, so it needs {needs}")
+
+
+def stray_files(rules: Path, others: Sequence[str]) -> Iterator[Finding]:
+    """Warns of the files in a store's rules that nothing reads. `others` are names that other modules read there."""
+    known = (ADOPTED, OVERRIDES, PLUGINS, RANGES, *others)
+    for path in sorted(rules.rglob("[!.]*")):
+        place = path.relative_to(rules)
+        close = difflib.get_close_matches(path.name.lower(), known, n=1)
+        if not path.is_file() or not (close or path.suffix.lower() in (".yaml", ".yml")):
+            continue
+        if len(place.parts) != 4:
+            yield Finding("rules", "warning", f"{path} is not read; it belongs in rules/DEVICE/framework/version")
+        elif path.name not in known and not (close and path.with_name(close[0]).exists() and path.suffix != ".yml"):
+            yield Finding("rules", "warning", f"is not read; {suggest(path.name, known)}", place.as_posix())
 
 
 def overridden_ops(directory: Path) -> set[str]:

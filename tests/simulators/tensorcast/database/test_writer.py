@@ -137,12 +137,16 @@ def test_a_backward_product_does_not_answer_the_forward_one_of_its_shapes(store)
     assert {finding.severity for finding in verify_tree(store.root)} == {"info"}
 
 
-def test_a_damaged_manifest_is_named(store, opledger):
+def test_a_damaged_manifest_is_named_and_costs_no_row(store, opledger, caplog):
     manifest = store.runs / record(store, A3, timed(case("SwiGlu", "bf16[4,64]"), 5)) / "manifest.json"
     manifest.parent.mkdir(parents=True)
     manifest.touch()
     result = opledger("publish", "--store", store.root)
-    assert (result.status, f"{manifest} is damaged" in result.err) == (2, True)
+    assert (result.status, f"{manifest} is damaged" in caplog.text + result.err, len(table(store, "SwiGlu", A3))) == (
+        0,
+        True,
+        1,
+    )
 
 
 def test_a_row_without_shapes_is_left_out_because_the_simulator_raises_on_it(store):

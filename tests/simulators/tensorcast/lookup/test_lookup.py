@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -141,10 +142,11 @@ def test_an_attribute_that_equals_the_message_size_is_still_no_size(tmp_path):
 
 def test_an_edited_collective_loses_its_origin(tmp_path):
     night(tmp_path, all_reduce(1024, 20.0), all_reduce(4096, 50.0))
-    [table] = (tmp_path / "database").glob("*/hccl/*/*.csv")
+    copy = shutil.copytree(tmp_path / "database", tmp_path / "copy")
+    [table] = copy.glob("*/hccl/*/*.csv")
     table.chmod(0o644)
     table.write_text(table.read_text().replace("20.00", "21.00"))
-    edited, kept = (Database(tmp_path).collective("all_reduce", size, 2) for size in (1024, 4096))
+    edited, kept = (Database(copy).collective("all_reduce", size, 2) for size in (1024, 4096))
     assert (edited.latency_us, edited.spread, edited.run_ids, kept.spread) == (21.0, None, (), 0.04)
 
 
