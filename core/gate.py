@@ -31,8 +31,8 @@ _CACHE_SPEEDUP = 20
 _NUMERAL = re.compile(r"\d+(,\d{3,})+")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3}){2,}")
 _LEADING_ZERO = re.compile(r"\b0\d")
-# One dtype or format.
-_NAME = re.compile(r"([A-Za-z][\w.+()/ -]{0,63})?", re.ASCII)
+# One dtype or format, such as DT_BF16 or NC1HWC0:1.
+_NAME = re.compile(r"([A-Za-z][\w.:+()/ -]{0,63})?", re.ASCII)
 
 
 class Work(NamedTuple):

@@ -202,7 +202,8 @@ def _merge(parts: Iterable[_Reduced]) -> Summary:
         waiting = [waits(key.kernel_type) and not key.duplicate for key in numbers]
         statistics, calls = _statistics(np.concatenate(codes), np.concatenate(durations), waiting)
         figures = zip(statistics, _means(sums, len(numbers)), calls, strict=True)
-        summary.groups += (Group(key, *each, *own) for key, each, own in zip(numbers, examples, figures, strict=True))
+        for key, (core_type, op_state), own in zip(numbers, examples, figures, strict=True):
+            summary.groups.append(Group(key, core_type, op_state, *own))
     return summary
 
 

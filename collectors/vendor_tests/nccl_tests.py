@@ -144,7 +144,9 @@ def _op_of(run: _Run, ranks: int, named: str | None, path: Path) -> str:
     by_file = op_named(path.name)
     if op := named or (by_file if by_file in fitting or not sound else None) or (len(fitting) == 1 and min(fitting)):
         return op
-    if sound and not fitting:
+    if not sound:
+        raise InputError(f"{path}, line {run.lines[0].number}: no row of this table has all of its columns")
+    if not fitting:
         raise InputError(f"{path}: its sizes and bandwidths are those of no collective among {ranks} ranks")
     raise InputError(f"{path} does not say which collective it timed; give --operator {' or '.join(sorted(fitting))}")
 

@@ -42,7 +42,7 @@ _MAX_BYTES = 256 * 2**20
 _SUFFIXES = (".log", ".txt", ".out", "")
 # A GPU's model in its name, such as H100 or 4090.
 _MODEL = re.compile(r"(?<![A-Z\d])([A-Z]{1,2}\d{1,3}[A-Z]?|\d{4})(?![A-Z\d])")
-# A log that was copied from a terminal can hold its colours.
+# A log that was copied from a terminal can hold its colours, and one from a web page no-break spaces.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -127,7 +127,7 @@ def _tables(paths: Sequence[Path], hints: Hints, findings: list[Finding]) -> lis
     for path in paths:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, the limit for a log; filter its NCCL INFO lines")
-        text = _COLOUR.sub("", path.read_text(encoding="utf-8-sig", errors="replace"))
+        text = _COLOUR.sub("", path.read_text(encoding="utf-8-sig", errors="replace")).replace("\xa0", " ")
         own = [*nccl_tests.read(path, text, hints), *hccl_test.read(path, text, hints)]
         tables += ((path, table) for table in own)
         findings += [] if own else [Finding("log", "warning", empty, str(path))]

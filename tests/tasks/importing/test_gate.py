@@ -207,3 +207,9 @@ def test_a_capture_that_is_imported_again_with_a_higher_peak_adds_what_was_held_
     for options in ((), ("--config", "c.yaml")):
         assert opledger("import", capture, "--stack", A3, *options, "--json").json["published"] == 1
     assert (opledger("publish").status, published(tmp_path)) == (0, {"RmsNorm": [3], "MatMulV2": [0.0125]})
+
+
+def test_the_gate_holds_back_no_row_of_the_recorded_captures(importer, recorded_captures):
+    for capture in sorted(recorded_captures.iterdir()):
+        held = [reason for reason in importer(capture).unpublishable if reason.startswith(("implausible", "malformed"))]
+        assert held == [], capture.name

@@ -83,6 +83,7 @@ AS_SAVED = {
     "named": lambda text: (
         f"# Collective test starting: all_reduce_perf\n{text}# Collective test concluded: all_reduce_perf\n"
     ),
+    "from a web page": lambda text: text.replace("  ", " \xa0"),
     "twice": lambda text: text * 2,
 }
 
