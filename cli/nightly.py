@@ -59,7 +59,7 @@ def deploy(
     only_print: Annotated[bool, typer.Option("--print", help="Print the prefect.yaml, and change nothing.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Make Prefect's work pools, limits and deployments match the configuration (default: opledger.yaml)."""
+    """Make Prefect's work pools and deployments match the configuration (default: opledger.yaml)."""
     from opledger.flows.server import configure_prefect, prefect_api
 
     setup = _setup(config, store)

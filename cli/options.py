@@ -1,14 +1,17 @@
-"""Options that several commands share."""
+"""Options that several commands share, and what they mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from opledger.core.errors import InputError
+from opledger.cli.output import log
+from opledger.core.errors import InputError, OpledgerError
 
 if TYPE_CHECKING:
+    from opledger.collectors.jobs.leader import Leader
     from opledger.tasks.planning.models import ModelChoice
 
 DEFAULT_STORE = "./opledger-store"
@@ -63,6 +66,9 @@ EngineOption = Annotated[
 LaunchOption = Annotated[
     str | None, typer.Option(metavar="eager|graph", help="Default: graph for an engine on a device that has graphs.")
 ]
+JoinOption = Annotated[
+    bool, typer.Option("--join", help="Run as one node of a scheduler's job. Nodes share OPLEDGER_JOB_SECRET.")
+]
 
 _MODEL_KEYS = ("tp", "dp", "ep", "batch", "context", "phase", "quantization", "mtp", "max_batched_tokens")
 
@@ -81,3 +87,44 @@ def model_choice(names: list[str] | None, *values: str | None) -> "ModelChoice":
 
     given = {key: value for key, value in zip(_MODEL_KEYS, values, strict=True) if value is not None}
     return ModelChoice(names or (), given)
+
+
+@contextmanager
+def joining(join: bool, config: Path | None, cluster: str | None, stack: str | None) -> Iterator["Leader | None"]:
+    """Carries out `--join`. Only node 0 enters the block. The others serve it, and then exit with its status.
+
+    They print nothing on stdout, because a scheduler may merge the output of all nodes.
+    """
+    if not join:
+        yield None
+        return
+    from opledger.tasks.cluster.joining import Part
+    from opledger.tasks.config import Configuration
+
+    part = Part.from_environment()
+    if part.place.spare:
+        log.print("another task on this node takes part in the job, so this one ends")
+        raise typer.Exit
+    try:
+        patience_s = Configuration.load(config).select_one(cluster, stack).cluster.job.join_timeout
+        if part.place.rank:
+            status, reason = part.follow(patience_s)
+    except OpledgerError as error:
+        if not part.place.rank:
+            raise
+        status, reason = error.exit_status, str(error)
+    if part.place.rank:
+        log.print(f"node {part.place.rank}: {f'error: {reason}' if status else 'the job is done'}")
+        raise typer.Exit(status)
+    leader, status, reason = part.lead(patience_s), 1, "node 0 failed, and its output says why"
+    try:
+        yield leader
+        status = 0
+    except typer.Exit as ending:
+        status, reason = ending.exit_code, "node 0 was interrupted" if ending.exit_code == 130 else reason
+        raise
+    except OpledgerError as error:
+        status, reason = error.exit_status, str(error)
+        raise
+    finally:
+        leader.end(status, reason if status else "")

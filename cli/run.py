@@ -1,13 +1,16 @@
 """`opledger run`."""
 
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from opledger.cli import options
 from opledger.cli.output import log, out, print_audit, print_findings, print_json, print_table
 from opledger.cli.progress import showing_progress
+
+if TYPE_CHECKING:
+    from opledger.tasks.running.request import Summary
 
 commands = typer.Typer()
 
@@ -35,49 +38,56 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Measure only what is missing.")] = False,
     incremental: options.IncrementalOption = False,
     budget: options.BudgetOption = None,
+    join: options.JoinOption = False,
+    # A night gives these two to the job that it submits: its own name for the job, and the Unix time to end by.
+    night: Annotated[str | None, typer.Option(hidden=True)] = None,
+    until: Annotated[float | None, typer.Option(hidden=True)] = None,
     store: options.StoreOption = options.DEFAULT_STORE,
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure, check, record and publish."""
     # The imports below take seconds, which count against the budget.
     started = time.monotonic()
-    from opledger.flows.server import prefect_api
-    from opledger.tasks.running.request import Request
+    with options.joining(join, config, cluster, stack) as leader:
+        from opledger.flows.server import prefect_api
+        from opledger.tasks.running.request import Request
 
-    models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    request = Request(
-        store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
-    )
-    request.store.runs.mkdir(parents=True, exist_ok=True)
-    try:
-        with showing_progress(), prefect_api():
-            from opledger.flows import collect
-
-            summary = collect.run(request, resume)
-    except KeyboardInterrupt:
-        log.print("interrupted; finished cases are kept, and `opledger run --resume` measures the rest")
-        raise typer.Exit(130) from None
-    if as_json:
-        print_json(summary.to_json())
-    else:
-        statuses = list(summary.cases)
-        rows = (
-            [kernel, *(counts.get(status, "") for status in statuses)] for kernel, counts in summary.kernels.items()
+        models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+        request = Request(
+            store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
         )
-        print_table(["kernel", *statuses], [*rows, ["all", *summary.cases.values()]])
-        print_findings([finding for finding in summary.findings if finding.severity != "info"], per_check=3)
-        if summary.needs.keys() - {"missing"} and (incremental or "refined" in summary.needs):
-            out.print(f"why: {', '.join(f'{count} {need}' for need, count in summary.needs.items())}")
-        if deferred := summary.cases.get("deferred"):
-            out.print(f"{deferred} cases did not fit the budget; --incremental measures those that need it")
-        if summary.already_measured:
-            out.print(f"already measured: {summary.already_measured}")
-        if summary.audit:
-            print_audit(summary.audit)
-        out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")
-        if summary.optimiser:
-            out.print(
-                "To find the best layout and batch, run this; add --tpot-limit MS or --ttft-limit MS for a limit:"
-            )
-            out.print("\n".join(summary.optimiser))
-    raise typer.Exit(0 if summary.ok else 1)
+        try:
+            if leader:
+                request.give_to_job(leader.gather(), night, until)
+            request.store.runs.mkdir(parents=True, exist_ok=True)
+            with showing_progress(), prefect_api():
+                from opledger.flows import collect
+
+                summary = collect.run(request, resume, publish=not night)
+        except KeyboardInterrupt:
+            log.print("interrupted; finished cases are kept, and `opledger run --resume` measures the rest")
+            raise typer.Exit(130) from None
+        if as_json:
+            print_json(summary.to_json())
+        else:
+            _print_summary(summary, incremental)
+        raise typer.Exit(0 if summary.ok else 1)
+
+
+def _print_summary(summary: "Summary", incremental: bool) -> None:
+    statuses = list(summary.cases)
+    rows = ([kernel, *(counts.get(status, "") for status in statuses)] for kernel, counts in summary.kernels.items())
+    print_table(["kernel", *statuses], [*rows, ["all", *summary.cases.values()]])
+    print_findings([finding for finding in summary.findings if finding.severity != "info"], per_check=3)
+    if summary.needs.keys() - {"missing"} and (incremental or "refined" in summary.needs):
+        out.print(f"why: {', '.join(f'{count} {need}' for need, count in summary.needs.items())}")
+    if deferred := summary.cases.get("deferred"):
+        out.print(f"{deferred} cases did not fit the budget; --incremental measures those that need it")
+    if summary.already_measured:
+        out.print(f"already measured: {summary.already_measured}")
+    if summary.audit:
+        print_audit(summary.audit)
+    out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")
+    if summary.optimiser:
+        out.print("To find the best layout and batch, run this; add --tpot-limit MS or --ttft-limit MS for a limit:")
+        out.print("\n".join(summary.optimiser))

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opledger.core.stack import Stack
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -48,16 +50,22 @@ _A2, _A3 = (128, 8), (48, 8, 2)
 _FAMILY_GRIDS = {"ATLAS_800_A2": _A2, "ATLAS_800_A3": _A3}
 
 # Ascend names, grids and rates are those of TensorCast's device profiles, with links counted in both directions.
+# Where an entry also takes a chip with a faster clock, its arithmetic peak is that chip's.
 _KNOWN = (
     Hardware("ATLAS_800_A3_752T_128G_DIE", r"Ascend910_93[89]\d", Peak(752, 1760, 448), _A3, 16),
-    Hardware("ATLAS_800_A3_560T_128G_DIE", r"Ascend910_93[67]\d", Peak(560, 1760, 448), _A3, 16),
-    Hardware("ATLAS_800_A3_560T_128G_DIE_ROCE", r"Ascend910_93[67]\d", Peak(560, 1760, 448), (2, 8, 2), 16),
-    Hardware("ATLAS_800_A2_376T_64G", r"Ascend910B2C?", Peak(752, 1760, 392), _A2, 8),
+    Hardware("ATLAS_800_A3_560T_128G_DIE", r"Ascend910_93[67]\d", Peak(672, 1760, 448), _A3, 16),
+    Hardware("ATLAS_800_A3_560T_128G_DIE_ROCE", r"Ascend910_93[67]\d", Peak(672, 1760, 448), (2, 8, 2), 16),
+    Hardware("ATLAS_800_A2_376T_64G", r"Ascend910B(1|2C?)", Peak(773, 1760, 392), _A2, 8),
     Hardware("ATLAS_800_A2_313T_64G", r"Ascend910B3", Peak(626, 1760, 392), _A2, 8),
     Hardware("ATLAS_800_A2_280T_64G", r"Ascend910B4-1", Peak(560, 1760, 392), _A2, 8),
     Hardware("ATLAS_800_A2_280T_64G_PCIE", r"Ascend910B4-1", Peak(560, 1760, 128), (8,), 8),
     Hardware("ATLAS_800_A2_280T_32G_PCIE", r"Ascend910B4", Peak(560, 880, 128), (8,), 8),
 )
+# The chips that no entry describes exactly, from the clocks in CANN's platform files.
+_FASTER = {
+    r"Ascend910B1": "runs at 1850 MHz, and {} is the 910B2 at 1800",
+    r"Ascend910_937\d": "runs at 1800 MHz, and {} is the 910_9362 at 1500",
+}
 # How the names of devices and chips give their generation. The profiler calls both an A2 and an A3 Ascend910B.
 _GENERATIONS = {
     "A2": r"(?i)_A2(_|$)|910B",
@@ -108,8 +116,33 @@ def may_be(device: str, chip: str) -> bool:
     """Whether a stack's device can be the Ascend chip that a profiler names. It can, if either name is not known."""
     if hardware_named(device) and names_for_chip(chip):
         return device in names_for_chip(chip)
-    ours, theirs = ({name for name, said in _GENERATIONS.items() if re.search(said, text)} for text in (device, chip))
+    ours, theirs = generations(device), generations(chip)
     return not ours or not theirs or bool(ours & theirs)
+
+
+def generations(name: str) -> set[str]:
+    """The Ascend generations, such as A3, that a device's or a chip's name can mean. An unknown name has none."""
+    return {generation for generation, said in _GENERATIONS.items() if re.search(said, name)}
+
+
+def misfit(device: str, chip: str, chosen: bool) -> str:
+    """How a chip differs, or may differ, from the simulator's device that it is filed under. A user has `chosen` it."""
+    if faster := next((text for pattern, text in _FASTER.items() if re.fullmatch(pattern, chip)), ""):
+        return f"the {chip} {faster.format(device)}"
+    if device.endswith("_PCIE") and not chosen:
+        return f"the name {chip} does not say which board it is on, and {device} is one host of PCIe cards"
+    return ""
+
+
+def expansion_mode(stack: Stack) -> str:
+    """The processor that carries out the stack's HCCL collectives unless the user says otherwise, if that is known.
+
+    vllm-ascend's guides serve with AIV. Without it, HCCL has a default for each generation.
+    """
+    defaults = {"A2": "HOST", "A3": "AI_CPU", "950": "AICPU_TS"}
+    if stack.kind != "npu" or not (known := sorted(generations(stack.device) & defaults.keys())):
+        return ""
+    return "AIV" if stack.framework == "vllm_ascend" else defaults[known[0]]
 
 
 def names_for_chip(chip: str) -> list[str]:

@@ -11,9 +11,25 @@ from typing import Any
 # The ledger's `method` for rows that opledger did not time: those of a profiler capture, and of an adopted database.
 CAPTURED, ADOPTED = "captured", "adopted"
 
-# An environment variable with one of these words in its name differs from job to job, and does not bear on a time.
-# Changing the list would give the rows of ledger format 1 other methods.
-_INCIDENTAL = re.compile(r"(^|_)(VISIBLE|PORTS?|IP|ADDR|RANKS?|S?LOGS?|DEBUG|PATH|DIR|HOME)(_|$)")
+# A variable whose name has one of these words may hold a secret, and is never recorded.
+SECRET_NAME = re.compile(r"KEY|TOKEN(?!S)|SECRET|PASS|CREDENTIAL|AUTH")
+# The recorded environment variables that do not bear on a time: they choose devices, ports and logs, or say where an
+# installation is, whose version is recorded apart. Any other counts, so that no change of setting goes unnoticed.
+_INCIDENTAL = frozenset(
+    """
+    ASCEND_VISIBLE_DEVICES ASCEND_RT_VISIBLE_DEVICES ASCEND_DEVICE_ID ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME
+    ASCEND_OPP_PATH ASCEND_AICPU_PATH ASCEND_WORK_PATH ASCEND_CACHE_PATH ASCEND_PROCESS_LOG_PATH ASCEND_GLOBAL_LOG_LEVEL
+    ASCEND_MODULE_LOG_LEVEL ASCEND_SLOG_PRINT_TO_STDOUT ASCEND_GLOBAL_EVENT_ENABLE
+    ATB_HOME_PATH ATB_LOG_LEVEL ATB_LOG_TO_FILE ATB_LOG_TO_FILE_FLUSH ATB_LOG_TO_STDOUT
+    HCCL_IF_IP HCCL_IF_BASE_PORT HCCL_SOCKET_IFNAME HCCL_HOST_SOCKET_PORT_RANGE HCCL_NPU_SOCKET_PORT_RANGE
+    HCCL_CONNECT_TIMEOUT HCCL_EXEC_TIMEOUT HCCL_DEBUG_CONFIG HCCL_ENTRY_LOG_ENABLE
+    CUDA_VISIBLE_DEVICES CUDA_HOME CUDA_PATH CUDA_CACHE_PATH
+    NCCL_DEBUG NCCL_DEBUG_FILE NCCL_DEBUG_SUBSYS NCCL_COMM_ID NCCL_HOME
+    TORCH_HOME TORCH_EXTENSIONS_DIR TORCH_INDEX_URL TORCH_LOGS TORCH_CPP_LOG_LEVEL
+    VLLM_HOST_IP VLLM_PORT VLLM_DP_RANK VLLM_DP_MASTER_IP VLLM_DP_MASTER_PORT VLLM_CACHE_ROOT VLLM_CONFIG_ROOT
+    VLLM_RPC_BASE_PATH VLLM_LOGGING_LEVEL VLLM_NO_USAGE_STATS VLLM_DO_NOT_TRACK VLLM_USE_MODELSCOPE
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +91,11 @@ class Method:
 METHOD_COLUMNS = tuple(each.name for each in fields(Method))
 
 
+def bears_on_time(variable: str) -> bool:
+    return variable not in _INCIDENTAL
+
+
 def settings_of(environment: Mapping[str, str]) -> str:
     """The variables of a worker's recorded environment that bear on a time, as a JSON object."""
-    bearing = {name: value for name, value in environment.items() if not _INCIDENTAL.search(name)}
+    bearing = {name: value for name, value in environment.items() if bears_on_time(name)}
     return json.dumps(bearing, sort_keys=True)

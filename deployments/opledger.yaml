@@ -19,12 +19,15 @@ clusters:
   #       python: /opt/vllm-0.15/bin/python
   #     - stack: ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.18.0_torch2.9.0_cann8.5
   #       prefix: [docker, exec, -i, vllm-0.18]
+  # queued:
+  #   job: {sbatch: slurm.sbatch}         # a night submits this; or {kubectl: indexed-job.yaml}
 
 # For `opledger serve` and `opledger deploy`.
 nightly:
   cron: "0 1 * * *"             # minute, hour, day, month, weekday; null for manual runs only
   timezone: UTC                 # such as Asia/Shanghai
   store: opledger-store         # a directory, or s3://bucket/prefix if the workers share no disk
+  # max_lateness: 2h            # a night that would begin later than this is skipped
 
 # How patient a night is. A cluster may have a `collect` of its own.
 # collect:

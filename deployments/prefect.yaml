@@ -20,9 +20,7 @@ deployments:
         PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS: 'false'
         PREFECT_CLIENT_MAX_RETRIES: '9'
         PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL: INFO
-  concurrency_limit:
-    limit: 1
-    collision_strategy: CANCEL_NEW
+  concurrency_limit: null
   parameters:
     incremental: true
   schedules:
@@ -37,9 +35,7 @@ deployments:
   work_pool:
     name: opledger
     job_variables: *id001
-  concurrency_limit:
-    limit: 1
-    collision_strategy: ENQUEUE
+  concurrency_limit: null
 - name: a3
   entrypoint: opledger.flows.cluster.collect
   description: Measures one stack of a cluster and records it. To publish as well, run opledger-nightly/manual.
@@ -48,9 +44,7 @@ deployments:
   work_pool:
     name: opledger-a3
     job_variables: *id001
-  concurrency_limit:
-    limit: 1
-    collision_strategy: ENQUEUE
+  concurrency_limit: null
   parameters:
     cluster: a3
 - name: a2
@@ -61,8 +55,6 @@ deployments:
   work_pool:
     name: opledger-a2
     job_variables: *id001
-  concurrency_limit:
-    limit: 1
-    collision_strategy: ENQUEUE
+  concurrency_limit: null
   parameters:
     cluster: a2

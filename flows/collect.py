@@ -14,9 +14,10 @@ from opledger.tasks.running.schedule import last_moment
 
 def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
     """Surveys, plans, measures and records one stack, each step as a Prefect task. Call it inside a flow."""
+    request.store.require_usable()
     site = tasks.survey_cluster(request.target)
     worker_settings(site)
-    with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental)) as run:
+    with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental, request.job)) as run:
         # The audit's steps are simulated first, so that they count against the budget and disturb no timing.
         auditing = publish and will_audit(request.target, request.workload)
         steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
@@ -32,6 +33,6 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
 
 
 @flow(name="opledger-run", persist_result=False, validate_parameters=False)
-def run(request: Request, resume: bool = False) -> Summary:
+def run(request: Request, resume: bool = False, publish: bool = True) -> Summary:
     """`opledger run`: plan, measure, check, record and publish."""
-    return collect_stack(request, resume, publish=True)
+    return collect_stack(request, resume, publish)

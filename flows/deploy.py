@@ -20,12 +20,11 @@ from pydantic import ValidationError
 from opledger.core.errors import InputError, OpledgerError
 from opledger.documents.strict_yaml import Document
 from opledger.flows.cluster import collect
-from opledger.flows.nightly import nightly
-from opledger.flows.server import NO_TELEMETRY
+from opledger.flows.nightly import SCHEDULED, nightly
+from opledger.flows.server import NO_TELEMETRY, TAG
 from opledger.tasks.nightly.setup import Setup
 
-# A later `opledger deploy` removes only deployments with this tag, and work pools with this description.
-_TAG = "opledger"
+# A later `opledger deploy` removes only work pools with this description.
 _POOL_DESCRIPTION = "Made by `opledger deploy`."
 _RUN_SETTINGS = {
     # The client's waits double, so that nine retries outlast a quarter of an hour without a server.
@@ -46,22 +45,22 @@ class Deployments:
         self._entries: dict[str, dict[str, Any]] = {}
         self._job = {"env": setup.to_environment() | NO_TELEMETRY | _RUN_SETTINGS}
         pool, scheduled = setup.configuration.config.nightly.work_pool, {"incremental": True}
-        # Cancelling also keeps the nights that were missed during an outage from running one after another.
-        self._add(nightly, "nightly", pool, "CANCEL_NEW", parameters=scheduled, schedules=_schedules(setup))
-        self._add(nightly, "manual", pool, "ENQUEUE")
+        self._add(nightly, SCHEDULED, pool, parameters=scheduled, schedules=_schedules(setup))
+        self._add(nightly, "manual", pool)
         for target in setup.configuration.targets:
-            self._add(collect, target.name, target.cluster.work_pool, "ENQUEUE", parameters={"cluster": target.name})
+            self._add(collect, target.name, target.cluster.work_pool, parameters={"cluster": target.name})
         self.names = list(self._entries)
         self.pools: list[str] = list(dict.fromkeys(each["work_pool"]["name"] for each in self._entries.values()))
 
-    def _add(self, flow: Any, name: str, pool: str | None, when_busy: str, **rest: Any) -> None:
+    def _add(self, flow: Any, name: str, pool: str | None, **rest: Any) -> None:
         self._entries[f"{flow.name}/{name}"] = {
             "name": name,
             "entrypoint": f"{flow.fn.__module__}.{flow.fn.__name__}",
             "description": flow.description.partition("\n")[0],
-            "tags": [_TAG],
+            "tags": [TAG],
             "work_pool": {"name": pool, "job_variables": self._job},
-            "concurrency_limit": {"limit": 1, "collision_strategy": when_busy},
+            # Runs take turns by a lock of their own. Prefect would end one whose lease on a slot ran out in an outage.
+            "concurrency_limit": None,
         } | rest
 
     def prefect_file(self) -> str:
@@ -82,7 +81,7 @@ class Deployments:
             return list(self._remove_others(client))
 
     def _remove_others(self, client: SyncPrefectClient) -> Iterator[str]:
-        for each in client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[_TAG]))):
+        for each in client.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG]))):
             name = f"{client.read_flow(each.flow_id).name}/{each.name}"
             if name.startswith(f"{collect.name}/") and name not in self._entries:
                 client.delete_deployment(each.id)

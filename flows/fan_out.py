@@ -148,8 +148,8 @@ class _Cluster:
             assert run.state
             if run.state.is_final():
                 return _ending_of(run)
-            # A new state or heartbeat shows that a worker is alive. Even a run that waits for a free slot gets a new
-            # state whenever a worker asks for it. Scheduled and Late show nothing, because the server sets them.
+            # A new state or heartbeat shows that a worker is alive. Scheduled and Late show nothing, because the server
+            # sets them.
             sign = None if run.state.name in ("Scheduled", "Late") else (run.state.id, run.labels.get(HEARTBEAT_LABEL))
             last_sign, quiet_s = sign, quiet_s + _POLL_S if sign == last_sign else 0
             started = not run.state.is_scheduled() and not run.state.is_pending()

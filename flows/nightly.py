@@ -2,6 +2,8 @@
 
 import logging
 import time
+from contextlib import ExitStack
+from datetime import datetime, timezone
 from typing import Any
 
 from prefect import flow, runtime
@@ -9,7 +11,7 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
-from prefect.states import Completed, Failed
+from prefect.states import Cancelled, Completed, Failed
 
 from opledger.core.errors import OpledgerError
 from opledger.flows.fan_out import collect_all
@@ -28,6 +30,9 @@ from opledger.tasks.nightly.setup import (
 from opledger.tasks.nightly.summary import Night
 
 log = logging.getLogger(__name__)
+
+# The deployment that has the schedule.
+SCHEDULED = "nightly"
 
 _open_store = tasks.step("open-store", open_store)
 _audit = tasks.step("audit", audit_collection)
@@ -54,10 +59,18 @@ def nightly(
         incremental: Measure only what is missing, stale, suspect or changed, and a canary.
     """
     night = Night()
-    with run_logs(), tied_to_worker(), get_client(sync_client=True) as client:
+    with run_logs(), tied_to_worker(), get_client(sync_client=True) as client, ExitStack() as turn:
         try:
-            setup = Setup.from_environment()
+            setup, deployment = Setup.from_environment(), runtime.deployment.name
             night.store = setup.store
+            try:
+                turn.enter_context(setup.turn(f"night {deployment}", wait=deployment != SCHEDULED))
+            except BlockingIOError:
+                return Cancelled(message="The night before is still running.")
+            if deployment == SCHEDULED:
+                _require_punctual(
+                    runtime.flow_run.scheduled_start_time, setup.configuration.config.nightly.max_lateness
+                )
             # The UI's fields are text areas, which keep a stray line break.
             targets = setup.configuration.select(cluster.strip() or None, stack.strip())
             asked = {"suite": suite.strip(), "trace": trace.strip(), "operators": [each.strip() for each in operators]}
@@ -71,6 +84,15 @@ def nightly(
             raise
         _announce(night)
     return Completed(message=night.message) if night.ok else Failed(message=night.message)
+
+
+def _require_punctual(due: datetime, allowed_s: float) -> None:
+    """A worker takes up overdue runs of any age, and one that returns at noon must not occupy the clusters then."""
+    if (late_s := (datetime.now(timezone.utc) - due).total_seconds()) > allowed_s:
+        raise OpledgerError(
+            f"The night is skipped: it began {late_s / 3600:.1f} h late, "
+            f"and `nightly.max_lateness` is {allowed_s / 3600:g} h"
+        )
 
 
 def _publish_patiently(setup: Setup, night: Night) -> None:

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -14,18 +13,13 @@ from pathlib import Path
 import httpx
 
 from opledger.core.errors import InputError, OpledgerError
-from opledger.flows.server import NO_TELEMETRY, ending_with_us
+from opledger.flows.server import NO_TELEMETRY, START_S, TAG, ending_with_us, loopback_without_proxy, new_login, stop
 
 _HOST = "127.0.0.1"
-# Seconds that the server has to answer after it is started.
-_START_S = 300
 # Seconds that a process has to end after SIGTERM, before it is killed.
 _STOP_S = 45
-_SERVER_SETTINGS = {
-    # Leases kept in memory are lost in a restart, and their slots stay taken for good.
-    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
-    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-}
+_DATABASE_VARIABLES = ("PREFECT_SERVER_DATABASE_CONNECTION_URL", "PREFECT_API_DATABASE_CONNECTION_URL")
+_SERVER_SETTINGS = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false"}
 
 
 class Services(ExitStack):
@@ -37,12 +31,13 @@ class Services(ExitStack):
         self.home, self.password, self.address = home, home / "password", f"http://{_HOST}:{port}"
         self._port, self._processes = port, dict[str, subprocess.Popen[bytes]]()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Whoever can use the API can run commands as this user, and loopback is open to every local user.
         self.password.touch(mode=0o600)
-        login = self.password.read_text().strip() or f"opledger:{secrets.token_urlsafe(18)}"
+        login = self.password.read_text().strip() or new_login()
         self.password.write_text(f"{login}\n")
+        # An inherited address would outrank PREFECT_HOME, and put this server on another's database.
+        database = dict.fromkeys(_DATABASE_VARIABLES, f"sqlite+aiosqlite:///{home / 'prefect.db'}")
         os.environ.update(
-            NO_TELEMETRY | _SERVER_SETTINGS,
+            NO_TELEMETRY | _SERVER_SETTINGS | database | loopback_without_proxy(),
             PREFECT_HOME=str(home),
             PREFECT_API_URL=f"{self.address}/api",
             PREFECT_API_AUTH_STRING=login,
@@ -59,14 +54,14 @@ class Services(ExitStack):
             if probe.connect_ex((_HOST, self._port)) == 0:
                 raise InputError(f"port {self._port} is in use; stop what listens there, or choose another with --port")
         self._start("server", "server", "start", "--host", _HOST, "--port", str(self._port))
-        deadline = time.monotonic() + _START_S
+        deadline = time.monotonic() + START_S
         while time.monotonic() < deadline:
             self._check()
             with suppress(httpx.TransportError):
                 httpx.get(f"{self.address}/api/health", trust_env=False)
                 return
             time.sleep(0.5)
-        raise OpledgerError(f"Prefect's server did not start within {_START_S} s; see {self.home / 'server.log'}")
+        raise OpledgerError(f"Prefect's server did not start within {START_S} s; see {self.home / 'server.log'}")
 
     def work(self, pools: Sequence[str]) -> None:
         """Runs a worker for each pool until this process is interrupted, or one of the processes ends."""
@@ -84,7 +79,7 @@ class Services(ExitStack):
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.home, start_new_session=True,
             )  # fmt: skip
         self.enter_context(ending_with_us(process.pid))
-        self.callback(_stop, process)
+        self.callback(stop, process, _STOP_S)
 
     def _check(self) -> None:
         for name, process in self._processes.items():
@@ -93,25 +88,17 @@ class Services(ExitStack):
 
 
 def _close_leftover_runs() -> None:
-    """Marks the flow runs that an earlier `opledger serve` left unfinished as crashed.
+    """Marks the runs of our deployments that an earlier `opledger serve` left unfinished as crashed.
 
-    A worker that stops kills its runs without telling the server. They would stay Running, and hold their slots.
+    A worker that stops kills its runs without telling the server. They would stay Running.
     """
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.states import Crashed
 
-    started = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
+    states = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
+    started = FlowRunFilter.model_validate({"state": states, "tags": {"all_": [TAG]}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=started):
             if run.deployment_id:
                 client.set_flow_run_state(run.id, Crashed(message="`opledger serve` was stopped."), force=True)
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
-    try:
-        process.wait(_STOP_S)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()

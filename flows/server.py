@@ -2,12 +2,17 @@
 
 import fcntl
 import os
+import secrets
+import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from subprocess import Popen
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from opledger.core.errors import OpledgerError
@@ -19,28 +24,46 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
 }
-_DEFAULTS = {
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    # A first start creates the database, and has missed the default of 20 s on two cores.
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
-    # Prefect prints a traceback for every error, and opledger reports them itself.
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
-}
+# The tag of our deployments and their runs. Nothing without it is ever removed or marked as crashed.
+TAG = "opledger"
+# Prefect prints a traceback for every error, and opledger reports them itself.
+_DEFAULTS = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+# Seconds that a server has to answer after it is started. A first start creates the database.
+START_S = 300
+_STOP_S = 5
+# The embedded server, as a program whose argument is the descriptor of its socket. It schedules nothing.
+_SERVER = """\
+import socket, sys, uvicorn
+from prefect.server.api.server import create_app
+config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+"""
 # A program that waits for its stdin to close, and then sends SIGTERM to the process in its argument. opledger writes a
 # byte first when it exits in good order, and then the program does nothing.
 _WATCHDOG = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
 
 
 def configure_prefect() -> None:
-    os.environ.update(_DEFAULTS | dict(os.environ) | NO_TELEMETRY)
+    os.environ.update(_DEFAULTS | dict(os.environ) | NO_TELEMETRY | loopback_without_proxy())
+
+
+def loopback_without_proxy() -> dict[str, str]:
+    """The variables that keep Prefect's clients from sending a local server's traffic and password to a proxy."""
+    listed = [host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host]
+    hosts = ["*"] if "*" in listed else dict.fromkeys([*listed, "127.0.0.1", "localhost"])
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
+
+
+def new_login() -> str:
+    """Whoever can use Prefect's API can run commands as this user, and loopback is open to every local user."""
+    return f"opledger:{secrets.token_urlsafe(18)}"
 
 
 @contextmanager
 def prefect_api() -> Iterator[None]:
     """The server that Prefect's settings name, or else the embedded one, which ends with this process."""
     configure_prefect()
-    from prefect.server.api.server import SubprocessASGIServer
-    from prefect.settings import get_current_settings
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
     from opledger.flows.logs import run_logs
 
@@ -50,43 +73,61 @@ def prefect_api() -> Iterator[None]:
         with run_logs():
             yield
         return
-    server = SubprocessASGIServer()
-    settings.home.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            # Two first starts would both migrate the database.
-            with (settings.home / "opledger-start.lock").open("w") as lock, _started_apart(stack):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                server.start()
-            with run_logs():
+    login = new_login()
+    with _embedded_server(settings.home, login) as url:
+        ours: dict[Any, str] = {PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: login}
+        # The variables are for the processes that this one starts.
+        variables = {setting.name: value for setting, value in ours.items()}
+        with temporary_settings(ours), patch.dict(os.environ, variables), run_logs():
+            try:
                 yield
-        except RuntimeError as error:
-            if server.running:
-                raise
-            message = f"Prefect's embedded server did not start: {error} Try an empty PREFECT_HOME."
-            raise OpledgerError(message) from error
-        finally:
-            _flush_records()
-            server.stop()
+            finally:
+                _flush_records()
 
 
 @contextmanager
-def _started_apart(stack: ExitStack) -> Iterator[None]:
-    """Puts each process that the block starts into a session of its own, for which Prefect has no option.
+def _embedded_server(home: Path, login: str) -> Iterator[str]:
+    """Runs a server on the user's own Prefect database, and yields its address.
 
-    Ctrl-C reaches a whole process group. With its server gone, Prefect would wait for ever to report the interruption.
+    It has a session of its own, because Ctrl-C reaches a whole process group. With its server gone, Prefect would wait
+    for ever to report the interruption.
     """
+    import httpx
 
-    def start(*arguments: Any, **options: Any) -> Any:
-        process = Popen(*arguments, **options, start_new_session=True)
-        stack.enter_context(ending_with_us(process.pid))
-        return process
+    home.mkdir(parents=True, exist_ok=True)
+    environment = os.environ | {"PREFECT_SERVER_API_AUTH_STRING": login, "PREFECT_SERVER_UI_ENABLED": "false"}
+    with ExitStack() as stack:
+        errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        # Two first starts would both migrate the database.
+        with (home / "opledger-start.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+                server = Popen(
+                    [sys.executable, "-c", _SERVER, str(listener.fileno())], env=environment, cwd=home,
+                    stdin=subprocess.DEVNULL, stdout=errors, stderr=errors,
+                    pass_fds=[listener.fileno()], start_new_session=True,
+                )  # fmt: skip
+            stack.enter_context(ending_with_us(server.pid))
+            stack.callback(stop, server, _STOP_S)
+            try:
+                # The socket listens already, so the answer comes when the server is ready.
+                httpx.get(f"{url}/health", timeout=START_S, trust_env=False)
+            except httpx.TransportError:
+                errors.seek(0)
+                cause = next((line for line in reversed(errors.readlines()) if "Error" in line), "it does not answer")
+                message = f"Prefect's embedded server did not start ({cause.strip()}); try an empty PREFECT_HOME"
+                raise OpledgerError(message) from None
+        yield url
 
-    vars(subprocess)["Popen"] = start
+
+def stop(process: "Popen[bytes]", patience_s: float) -> None:
+    process.terminate()
     try:
-        yield
-    finally:
-        vars(subprocess)["Popen"] = Popen
+        process.wait(patience_s)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 @contextmanager

@@ -44,6 +44,9 @@ class Store:
         """
         return True
 
+    def require_usable(self) -> None:
+        """Raises InputError if nothing could ever be published here, which is worth knowing before measuring."""
+
     def refresh(self) -> None:
         """Takes in what other machines have shared."""
 

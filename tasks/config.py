@@ -4,7 +4,7 @@ import difflib
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -12,6 +12,7 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from opledger.collectors.jobs.leader import Member
 from opledger.collectors.operators.engine import EngineName, Launch, Launching
 from opledger.core.errors import InputError
 from opledger.core.hardware import Peak
@@ -118,6 +119,15 @@ class Nightly(Schema):
     store: str = "opledger-store"
     reports: str | None = None
     work_pool: _Pool = "opledger"
+    max_lateness: Duration = 2 * 3600.0
+
+
+class Job(Schema):
+    """The `job` key: the file that a night submits, and how many seconds the nodes of a job wait for each other."""
+
+    sbatch: str | None = None
+    kubectl: str | None = None
+    join_timeout: Duration = 180.0
 
 
 class PeakRates(Schema):
@@ -153,6 +163,7 @@ class Cluster(Environment):
     devices: Annotated[list[Annotated[int, Field(ge=0, lt=_MOST_DEVICES)]], Field(min_length=1)] | None = None
     hosts: list[Annotated[HostEntry, BeforeValidator(lambda h: {"name": h} if isinstance(h, str) else h)]] = []
     ssh: Annotated[list[str], Field(min_length=1)] = ["ssh"]
+    job: Job = Job()
     grid: Annotated[list[PositiveInt], Field(min_length=1), AfterValidator(_grid)] | None = None
     peak: PeakRates | None = None
     tolerate_health: OneOrMore[str] = []
@@ -216,6 +227,8 @@ class ClusterConfig:
     workloads: Mapping[str, WorkloadSettings] = field(default_factory=dict)
     tensorcast: TensorCast = field(default_factory=TensorCast)
     validation: Validating = field(default_factory=Validating)
+    # On node 0 of a scheduler's job, the other nodes. They take the place of `cluster.hosts`.
+    nodes: Sequence[Member] | None = None
 
     @property
     def peak(self) -> Peak | None:
@@ -253,8 +266,8 @@ class ClusterConfig:
         """An error about one of this cluster's keys, with its file and line where there is a file."""
         return self.document.error(("clusters", self.name, *key), message) if self.document else InputError(message)
 
-    def check_grid(self, devices_per_host: int) -> None:
-        grid, hosts = self.cluster.grid, len(self.cluster.hosts) or 1
+    def check_grid(self, devices_per_host: int, hosts: int) -> None:
+        grid = self.cluster.grid
         if grid and math.prod(grid) != hosts * devices_per_host:
             listed = f"{hosts} host{'s' * (hosts > 1)} of {devices_per_host}"
             raise self.error(["grid"], f"{grid} has {math.prod(grid)} devices, but {self.name} lists {listed}")
@@ -314,6 +327,7 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
     own = any(asked is not None for asked in (cluster.suites, cluster.traces, cluster.workloads))
     suites, traces = (cluster.suites or [], cluster.traces or []) if own else (config.suites, config.traces)
     python = environment.python or cluster.python
+    job_files = cluster.job.model_dump(include={"sbatch", "kubectl"}, exclude_none=True)
     filled = environment.model_dump(exclude_none=True) | {
         "python": python if cluster.hosts else _program(base, python),
         "env": cluster.env | environment.env,
@@ -322,6 +336,7 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         "workloads": cluster.workloads or [] if own else list(config.workloads),
         "measure": config.measure.model_copy(update=cluster.measure.model_dump(exclude_unset=True)),
         "collect": config.collect.model_copy(update=cluster.collect.model_dump(exclude_unset=True)),
+        "job": cluster.job.model_copy(update={key: str(base / user_path(file)) for key, file in job_files.items()}),
         "work_pool": cluster.work_pool or f"opledger-{name}",
     }
     workloads = {
@@ -347,8 +362,11 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
             raise target.error([key], "lists an entry twice; remove one")
     if cluster.grid and 1 in itertools.dropwhile(lambda size: size == 1, cluster.grid):
         raise target.error(["grid"], "only its outermost axes may be 1; remove the inner one")
-    if cluster.devices:
-        target.check_grid(len(cluster.devices))
+    if len(job_files) > 1:
+        raise target.error(["job"], "has both `sbatch` and `kubectl`; remove one")
+    # Without `hosts`, a job may yet bring the number of nodes that the grid needs.
+    if cluster.devices and (cluster.hosts or math.prod(cluster.grid or ()) % len(cluster.devices)):
+        target.check_grid(len(cluster.devices), len(cluster.hosts) or 1)
     return target
 
 

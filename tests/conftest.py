@@ -108,7 +108,6 @@ def prefect(tmp_path_factory, worker_id):
 
     OPLEDGER_TEST_PREFECT_URL names a running one instead, which saves a developer its start-up.
     """
-    from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     url = os.environ.get("OPLEDGER_TEST_PREFECT_URL")
@@ -116,7 +115,7 @@ def prefect(tmp_path_factory, worker_id):
     own = tmp_path_factory.getbasetemp()
     template = (own if worker_id == "master" else own.parent) / "prefect.db"
     with nullcontext() if url else _embedded_server(template), pytest.MonkeyPatch.context() as patch:
-        url = url or SubprocessASGIServer().api_url
+        url = url or os.environ["PREFECT_API_URL"]
         patch.setenv("PREFECT_API_URL", url)
         with temporary_settings({PREFECT_API_URL: url}):
             yield url

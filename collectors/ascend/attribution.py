@@ -62,6 +62,8 @@ class Attribution:
             raise Unattributable(f"the capture holds {len(calls)} of its {expected_calls} marked calls")
         if is_collective(kernel_type):
             calls = [[row for row in call if is_collective(_name(row))] for call in calls]
+            if others := {_name(row) for call in calls for row in call if not _name(row).startswith(kernel_type)}:
+                raise Unattributable(f"the call launched {min(others)}, which is another collective")
         if not any(calls):
             raise Unattributable("the call launched no kernel on the device")
         launched = {tuple(sorted(map(_name, call))) for call in calls}

@@ -1,10 +1,15 @@
 """Whether Ascend cards are healthy and idle, from `npu-smi info`."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 
-from opledger.collectors.launch.hosts import HostConnections, Slot, last_words
-from opledger.core.finding import Finding
+from opledger.collectors.ascend.npu_smi import chips_in, processes_in
+from opledger.collectors.launch.channel import last_words
+from opledger.collectors.launch.hosts import Host, HostConnections, Slot
+from opledger.core.finding import Finding, Severity
+
+_ANSWER_S = 60
+# The driver holds about 3.4 GB of an idle card of 64 GB, and up to 7 GB of one of 128 GB.
+_IDLE_MB, _IDLE_SHARE = 4608, 0.03
 
 
 def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated: Collection[str]) -> Iterator[Finding]:
@@ -13,7 +18,7 @@ def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated
     Call it while holding the device locks. Otherwise another opledger run would be reported as a foreign process.
     """
     hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not connections.lost(host)]
-    for ending in connections.call(hosts, 60, ["npu-smi", "info"]):
+    for ending in connections.call(hosts, _ANSWER_S, ["npu-smi", "info"]):
         host = ending["host"]
         if ending["code"]:
             message = f"npu-smi fails ({last_words(ending['code'], ending['log'])}); put the driver's tools on PATH"
@@ -23,28 +28,38 @@ def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated
         yield from read_table(ending["log"], devices, host.name, tolerated)
 
 
-def read_table(text: str, devices: Collection[int], host: str, tolerated: Collection[str] = ()) -> Iterator[Finding]:
-    """Parses the output of `npu-smi info` into findings about `devices`.
+def physical_ids(connections: HostConnections, hosts: Sequence[Host]) -> dict[Host, list[int]]:
+    """Each host's physical ids, by logical id. A host whose table cannot be read has none."""
+    endings = connections.call(hosts, _ANSWER_S, ["npu-smi", "info"])
+    return {ending["host"]: [chip.physical_id for chip in chips_in(ending["log"])] for ending in endings}
 
-    The output lists the chips in the order of their logical ids. Output that cannot be parsed is an error, and is never
-    taken to mean that a card is idle.
+
+def read_table(text: str, devices: Collection[int], host: str, tolerated: Collection[str] = ()) -> Iterator[Finding]:
+    """Turns the output of `npu-smi info` into findings about the devices with those physical ids.
+
+    Output that cannot be read is an error, and is never taken to mean that a card is healthy or idle.
     """
-    cards, heading, processes = text.partition("Process id")
-    chips = re.findall(r"^\|\s*(\d+)\s+\S+\s*\|\s*([A-Za-z]+)\s*\|.*\n\|\s*(\d+)\b", cards, re.MULTILINE)
-    users = re.findall(r"^\|\s*(\d+)\s+(\d+)\s*\|\s*(\d+)\s*\|([^|]*)\|", processes, re.MULTILINE)
-    if not heading or not (users or "No running processes" in processes):
-        message = "npu-smi shows no process table, so the cards may be busy; check that `npu-smi info` prints one"
+    chips, processes = {chip.physical_id: chip for chip in chips_in(text)}, processes_in(text)
+    if processes is None:
+        message = "npu-smi shows no process table that can be read, so the cards may be busy; see `npu-smi info`"
         yield Finding("npu-busy", "error", message, host)
     for device in sorted(devices):
         place = f"{host}:npu{device}"
-        if device >= len(chips):
-            message = f"npu-smi lists {len(chips)} chips, and this is not among them; check ASCEND_RT_VISIBLE_DEVICES"
-            yield Finding("npu-health", "error", message, place)
+        if (chip := chips.get(device)) is None:
+            cause = f"lists {len(chips)} chips, and not this one; check ASCEND_RT_VISIBLE_DEVICES"
+            message = f"npu-smi {cause if chips else 'shows no table of chips that can be read'}"
+            yield Finding("npu-health", "error", f"its health is unknown: {message}", place)
             continue
-        card, health, chip = chips[device]
-        if health != "OK":
-            message = f"health is {health}; see `npu-smi info -t health -i {card}`, or leave the card out of `devices`"
-            yield Finding("npu-health", "warning" if health in tolerated else "error", message, place, "OK", health)
-        for pid, name in ((pid, name) for *where, pid, name in users if where == [card, chip]):
-            message = f"in use by process {pid} {name.strip()}; stop it, or leave the card out of `devices`"
+        if (health := chip.health) != "OK":
+            remedy = f"see `npu-smi info -t health -i {chip.card}`, or leave the card out of `devices`"
+            severity: Severity = "warning" if health in tolerated else "error"
+            yield Finding("npu-health", severity, f"health is {health}; {remedy}", place, "OK", health)
+        users = [each for each in processes or () if each.card == chip.card and each.chip in (None, chip.number)]
+        for user in users:
+            message = f"in use by process {user.id} {user.name}; stop it, or leave the card out of `devices`"
             yield Finding("npu-busy", "error", message, place)
+        used_mb, total_mb = chip.memory_mb or (0, 0)
+        # This only warns, because a worker that has just ended may not have given its memory back yet.
+        if not users and used_mb > _IDLE_MB + _IDLE_SHARE * total_mb:
+            message = f"has {used_mb:,} of {total_mb:,} MB in use and shows no process; another container may be on it"
+            yield Finding("npu-busy", "warning", message, place)

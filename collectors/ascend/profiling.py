@@ -21,6 +21,9 @@ from opledger.core.finding import Finding
 
 # How many more times a capture is exported and fetched while its kernels cannot be read.
 _EXPORT_RETRIES = 2
+# The checks that fail when the kernel table lacks rows, and those that fail when the profiler was stopped halfway.
+_AFTER_LOST_ROWS = ("op-statistic", "csv-database")
+_AFTER_A_CRASH = ("complete", "timeline")
 
 
 @dataclass(frozen=True)
@@ -104,11 +107,13 @@ def attributed(job: ProfiledJob, findings: list[Finding]) -> list[Attempt]:
     An attempt that gets no time has the status `missing`, and is marked for a retry.
     """
     attempts = list(_attribute(job))
-    errors = [finding for finding in findings if finding.severity == "error"]
-    # A crash or a dropped row explains a failed check, and the markers show which cases it affected. If nothing
-    # explains the failure, any time could be wrong, so all are rejected.
-    if errors and job.finished and all(attempt.status == "ok" for attempt in attempts):
-        return [_failed(attempt, f"the capture failed a check: {errors[0].message}") for attempt in attempts]
+    # A dropped row, or a crash, explains some failed checks, and the markers show which cases it affected. After any
+    # other failure any time could be wrong, so all are rejected.
+    lost_rows = not job.finished or any(attempt.status != "ok" for attempt in attempts)
+    excused = (*_AFTER_LOST_ROWS * lost_rows, *_AFTER_A_CRASH * (not job.finished))
+    if errors := [finding for finding in findings if finding.severity == "error" and finding.check not in excused]:
+        reason = f"the capture failed a check: {errors[0].message}"
+        return [_failed(attempt, reason) if attempt.status == "ok" else attempt for attempt in attempts]
     return attempts
 
 

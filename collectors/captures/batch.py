@@ -27,7 +27,9 @@ SCHEMA = pa.schema(
 COLLECTIVE_CORES = ("COMMUNICATION", "HCCL")
 
 # The kernels that carry out a collective, whose time the collective's own row already holds.
-_DUPLICATE = r"(Aiv|Aicpu)Kernel$|^hcom_.*(Aiv|Aicpu)Kernel"
+_DUPLICATE = r"(Aiv|Aicpu)Kernel$"
+# On an Ascend 950 that row's own name and type say where it ran, as in hcom_allGather_AicpuKernel_015_0_1.
+_EXPANDED_ON_CPU = r"^(hcom_[A-Za-z]+_)AicpuKernel.*"
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Batch:
         text = {name: Text.of(columns.get(name), rows) for name in TEXT_COLUMNS}
         for name in ("input_formats", "output_formats"):
             text[name] = Text(pc.ascii_upper(text[name].values), text[name].codes)
+        types = pc.replace_substring_regex(text["kernel_type"].values, _EXPANDED_ON_CPU, r"\1")
+        text["kernel_type"] = Text(types, text["kernel_type"].codes)
         integers = {name: _integers(columns.get(name), rows) for name in (*ID_COLUMNS, "start_ns")}
         values = {name: _floats(cells) for name, cells in counters.items()}
         blanked = blank_impossible(values, duration_us)

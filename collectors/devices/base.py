@@ -10,6 +10,10 @@ from opledger.core.tensors import NZ, TensorSpec
 
 Step = Callable[[], Any]
 
+# The stream is held for each call by the first of these and twice the call's launch time. A launch that takes longer
+# than the second waits for the device, and no holding helps it.
+_SHORTEST_HOLD_US, _LONGEST_HOLD_US = 250.0, 5000.0
+
 
 class Device:
     """An adapter for one kind of device.
@@ -25,6 +29,8 @@ class Device:
         """Selects the device with this index for all of the process's work."""
         self.index = index
         self._eviction: torch.Tensor | None = None
+        # How long the host takes to launch the call that is being timed, with what runs before it.
+        self.launch_us = 0.0
 
     @classmethod
     def available(cls) -> bool:
@@ -83,6 +89,11 @@ class EventTimedDevice(Device):
 
     def hold_stream(self, count: int) -> None:
         """Keeps the stream busy while the host queues `count` calls, so that samples hold no launch gaps."""
+        self.occupy(count * min(_LONGEST_HOLD_US, _SHORTEST_HOLD_US + 2 * self.launch_us))
+
+    def occupy(self, microseconds: float) -> None:
+        """Queues work that takes the device at least so long, and the host much less."""
+        raise NotImplementedError
 
     def time(self, call: Step, count: int, before: Step | None) -> list[float]:
         samples = []

@@ -8,9 +8,8 @@ import torch
 
 from opledger.collectors.devices.base import EventTimedDevice
 
-# GPU cycles for which the stream is held for each call to be queued. That is about 0.25 ms at 2 GHz, which is longer
-# than the host takes to queue an operator of several kernels.
-_HOLD_CYCLES_PER_CALL = 500_000
+# At 2 GHz, which is about the fastest clock of a data-centre GPU.
+_CYCLES_PER_US = 2000
 
 
 class Cuda(EventTimedDevice):
@@ -45,5 +44,5 @@ class Cuda(EventTimedDevice):
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cuda(self.index)
 
-    def hold_stream(self, count: int) -> None:
-        torch.cuda._sleep(count * _HOLD_CYCLES_PER_CALL)
+    def occupy(self, microseconds: float) -> None:
+        torch.cuda._sleep(int(microseconds * _CYCLES_PER_US))

@@ -32,7 +32,7 @@ globals().update(declarations_on_host({module!r}, {kernel_types!r}))
 
 # The program that a host is started with, as `python -c BOOTSTRAP SIZE`. It saves the first SIZE bytes of stdin as the
 # archive and runs that as the agent, which reads its commands from the rest of stdin.
-BOOTSTRAP = """\
+_BOOTSTRAP = """\
 import os, sys, tempfile
 path = os.path.join(os.path.realpath(tempfile.mkdtemp(prefix="opledger-")), "worker.pyz")
 left = int(sys.argv[1])
@@ -41,6 +41,8 @@ with open(path, "wb") as file:
         left -= file.write(os.read(0, left) or sys.exit(1))
 os.execv(sys.executable, [sys.executable, path])
 """
+# It is sent as one line, because the login shell may be tcsh, which allows no line break inside quotes.
+BOOTSTRAP = f"exec(bytes.fromhex('{_BOOTSTRAP.encode().hex()}'))"
 
 
 @cache

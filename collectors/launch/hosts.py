@@ -5,8 +5,6 @@ import json
 import queue
 import re
 import shlex
-import signal
-import subprocess
 import tarfile
 import tempfile
 import threading
@@ -16,17 +14,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from opledger.collectors.launch.bundle import BOOTSTRAP, bundle
+from opledger.collectors.launch.channel import Channel, ProcessChannel
 from opledger.core.errors import OpledgerError
 
 Event = dict[str, Any]
 
-# Seconds without a message after which each end of an SSH connection takes the other for dead.
+# Seconds without a message after which each end of a connection over the network takes the other for dead.
 _SILENCE_S = 20.0
-# Seconds that a remote agent has to send its first message, which covers logging in and receiving the archive.
-_CONNECT_S = 120.0
+# How many SSH logins may be under way at once. By default sshd, as on a jump host, drops some beyond ten.
+_LOGINS = 8
+# What ssh says of a login that was dropped so, and how often one host's login may be repeated.
+_DROPPED = re.compile(r"exchange_identification|Connection (reset|closed) by|MaxStartups")
+_LOGIN_RETRIES = 3
 
 
 class HostError(OpledgerError):
@@ -37,8 +39,10 @@ class HostError(OpledgerError):
 class Host:
     """A machine that runs workers, and the way to start Python on it.
 
-    `ssh` is the command that reaches it, and is empty for this machine. `prefix` goes before the interpreter, such as
-    `docker exec -i NAME` or `srun`. `address` is where ranks on other hosts connect to it.
+    It is reached through the command `ssh`, or else through `node`, which starts a program on a node of a scheduler's
+    job. With neither, it is this machine. `prefix` goes before the interpreter, such as `docker exec -i NAME`.
+    `address` is where ranks on other hosts connect to it, and `interface` is the network interface with that address.
+    `connect_s` is how long its agent may take to say hello.
     """
 
     name: str
@@ -47,6 +51,13 @@ class Host:
     prefix: tuple[str, ...] = ()
     address: str = ""
     env: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    connect_s: float = 300.0
+    interface: str = ""
+    node: Callable[[Sequence[str]], Channel] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.ssh or self.node)
 
     def command(self, *arguments: str) -> list[str]:
         argv = [*self.prefix, self.python, *arguments]
@@ -58,59 +69,60 @@ class Slot:
     """One device of a host.
 
     `index` is torch's number for it, which depends on the devices that are visible. `identity` is the same for every
-    process on the host, and names the device's lock.
+    process on the host, and names the device's lock. Hosts that are one computer have the same `machine`.
     """
 
     host: Host
     index: int
     identity: str
+    machine: str = ""
+
+    @property
+    def device(self) -> tuple[str, str]:
+        """The physical device, which the slots of several hosts may share."""
+        return self.machine or self.host.name, self.identity
 
     def __str__(self) -> str:
         return f"{self.host.name}:{self.identity}"
 
 
 class _Connection:
-    """The process that runs one host's agent, with a thread that writes its commands and one that reads its events."""
+    """The channel to one host's agent, with a thread that writes its commands and one that reads its events."""
 
     def __init__(self, host: Host, archive: bytes, events: "queue.Queue[Event]") -> None:
-        self.host, self.hostname, self.home, self.heard = host, "", "", time.monotonic()
+        self.host, self.heard, self.opened = host, time.monotonic(), time.monotonic()
+        # From the agent's hello: its own directory, and a name that agents share if they share their lock files.
+        self.home, self.locks = "", ""
         self.running: set[str] = set()
         self.lost = ""
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
         self._outbox.put(archive)
         try:
-            self._popen = subprocess.Popen(
-                host.command("-c", BOOTSTRAP, str(len(archive))),
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, start_new_session=True,
-            )  # fmt: skip
+            self._channel = (host.node or ProcessChannel)(host.command("-c", BOOTSTRAP, str(len(archive))))
         except OSError as error:
             raise HostError(f"{host.name}: cannot run {error.filename}: {error.strerror}") from error
-        threading.Thread(target=self._write, args=[self._popen.stdin], daemon=True).start()
-        threading.Thread(target=self._read, args=[self._popen.stdout, events], daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, args=[events], daemon=True).start()
 
     def send(self, do: str, **arguments: Any) -> None:
         self._outbox.put(json.dumps({"do": do, **arguments}).encode() + b"\n")
 
-    def _write(self, stdin: IO[bytes]) -> None:
-        ping = json.dumps({"do": "ping", "patience_s": _SILENCE_S}).encode() + b"\n" if self.host.ssh else b""
-        with suppress(BrokenPipeError), stdin:
-            while True:
-                try:
-                    if (message := self._outbox.get(timeout=_SILENCE_S / 10)) is None:
-                        return
-                except queue.Empty:
-                    message = ping
-                stdin.write(message)
-                stdin.flush()
+    def _write(self) -> None:
+        ping = json.dumps({"do": "ping", "patience_s": _SILENCE_S}).encode() + b"\n" if self.host.is_remote else b""
+        while True:
+            try:
+                if (message := self._outbox.get(timeout=_SILENCE_S / 10)) is None:
+                    return self._channel.end_input()
+            except queue.Empty:
+                message = ping
+            self._channel.write(message)
 
-    def _read(self, stdout: IO[bytes], events: "queue.Queue[Event]") -> None:
-        with stdout:
-            for line in stdout:
-                self.heard = time.monotonic()
-                # A login shell may print a banner first.
-                if line.startswith(b'{"event"') and line.endswith(b"\n"):
-                    events.put(json.loads(line) | {"host": self.host})
+    def _read(self, events: "queue.Queue[Event]") -> None:
+        for line in self._channel.lines():
+            self.heard = time.monotonic()
+            # A login shell may print a banner first.
+            if line.startswith(b'{"event"') and line.endswith(b"\n") and b'"heartbeat"' not in line[:22]:
+                events.put(json.loads(line) | {"host": self.host})
         events.put({"event": "closed", "host": self.host})
 
     def hang_up(self) -> None:
@@ -119,13 +131,7 @@ class _Connection:
     def close(self, patience_s: float) -> str:
         """Ends the connection, and returns one line on why its process ended."""
         self.hang_up()
-        try:
-            self._popen.wait(patience_s)
-        except subprocess.TimeoutExpired:
-            self._popen.kill()
-        with self._errors:
-            self._errors.seek(0)
-            return last_words(self._popen.wait(), self._errors.read().decode(errors="replace"))
+        return self._channel.close(patience_s)
 
 
 class HostConnections:
@@ -142,14 +148,29 @@ class HostConnections:
 
     def __enter__(self) -> "HostConnections":
         try:
-            for host in self._hosts:
-                self._connections[host] = _Connection(host, self._archive, self._events)
-            while any(not each.home and not each.lost for each in self._connections.values()):
-                self._receive(0.2)
+            self._connect(self._hosts, _LOGINS)
+            for retry in range(_LOGIN_RETRIES):
+                unanswered = (each for each in self._connections.values() if each.host.ssh and not each.home)
+                if dropped := [each.host for each in unanswered if _DROPPED.search(each.lost)]:
+                    time.sleep(retry)
+                    self._connect(dropped, 1)
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _connect(self, hosts: Sequence[Host], logins: int) -> None:
+        """Returns once each host has said hello or is lost. At most `logins` are logging in through SSH at a time."""
+
+        def waiting() -> int:
+            return sum(not each.home and not each.lost for each in self._connections.values())
+
+        for host in hosts:
+            while host.ssh and waiting() >= logins:
+                self._receive(0.2)
+            self._connections[host] = _Connection(host, self._archive, self._events)
+        while waiting():
+            self._receive(0.2)
 
     def __exit__(self, *_: object) -> None:
         living = [each for each in self._connections.values() if not each.lost]
@@ -171,12 +192,12 @@ class HostConnections:
         Raises HostError if another run still holds one after `wait_s`. A host's slow answer is no error.
         """
         deadline = time.monotonic() + wait_s
-        # Two hosts may be names for one machine. Its devices are locked once, or this run would wait for itself.
+        # Two hosts may share their lock files. Each is taken once, or this run would wait for itself.
         taken: set[tuple[str, str]] = set()
         for host in sorted({slot.host for slot in slots}, key=lambda host: host.name):
-            machine = self._connections[host].hostname
-            names = {slot.identity for slot in slots if slot.host == host and (machine, slot.identity) not in taken}
-            taken |= {(machine, name) for name in names}
+            locks = self._connections[host].locks
+            names = {slot.identity for slot in slots if slot.host == host and (locks, slot.identity) not in taken}
+            taken |= {(locks, name) for name in names}
             self._connections[host].send("lock", names=sorted(names))
             held = False
             while not self.lost(host) and (event := self.next_event(0.2) or {}).get("event") != "locked":
@@ -258,17 +279,19 @@ class HostConnections:
             event = self._events.get(timeout=timeout_s)
             connection = self._connections[event["host"]]
             if event["event"] == "hello":
-                connection.home, connection.hostname = event["home"], event["hostname"]
+                connection.home, connection.locks = event["home"], event["locks"]
             elif event["event"] == "closed":
                 self._lose(connection, None)
-            elif event["event"] != "heartbeat" and not connection.lost:
+            elif not connection.lost:
                 self._backlog.append(event)
                 if event["event"] == "exit":
                     connection.running.discard(event["name"])
         for connection in self._connections.values():
-            allowed = _SILENCE_S if connection.home else _CONNECT_S
-            if connection.host.ssh and time.monotonic() - connection.heard > allowed:
-                self._lose(connection, f"silent for {allowed:g} s")
+            host, now = connection.host, time.monotonic()
+            if not connection.home and now - connection.opened > host.connect_s:
+                self._lose(connection, f"no answer within {host.connect_s:g} s, which is `measure.startup_timeout`")
+            elif connection.home and host.is_remote and now - connection.heard > _SILENCE_S:
+                self._lose(connection, f"silent for {_SILENCE_S:g} s")
 
     def _lose(self, connection: _Connection, cause: str | None) -> None:
         if connection.lost:
@@ -281,13 +304,3 @@ class HostConnections:
             self._backlog.append(
                 {"event": "exit", "name": name, "host": connection.host, "code": 255, "log": connection.lost}
             )
-
-
-def last_words(code: int, log: str) -> str:
-    """Why a process ended, in one line."""
-    if code < 0:
-        hint = ", which the kernel also sends when memory runs out" if code == -signal.SIGKILL else ""
-        return f"killed by {signal.Signals(-code).name}{hint}"
-    lines = [line.strip() for line in log.splitlines() if line.strip()]
-    telling = [line for line in lines if re.search(r"\w(Error|Exception)\b|Fatal Python error", line)]
-    return (telling or lines or [f"exited with status {code}"])[-1][:500]

@@ -3,15 +3,18 @@
 import math
 import re
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.bundle import bundled_names
-from opledger.collectors.launch.hosts import Event, HostConnections, Slot, last_words
+from opledger.collectors.launch.channel import last_words
+from opledger.collectors.launch.environment import engine_defaults, hccl_defaults, network_defaults
+from opledger.collectors.launch.hosts import Event, Host, HostConnections, Slot
+from opledger.collectors.operators.builtin.moe import hccl_buffer_mib
 from opledger.collectors.operators.engine import Launching
 from opledger.collectors.worker.journal import OUT_OF_MEMORY
 from opledger.core.case import Case
@@ -20,19 +23,20 @@ from opledger.core.stack import DeviceKind
 from opledger.core.stopping import StoppingRule
 
 MSPROF_SWITCHES = ("--task-time=l1", "--ai-core=on", "--aic-metrics=PipeUtilization")
-# vLLM then steps in the worker's own process, and sends and fetches nothing.
-ENGINE_ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "WARNING"} | dict.fromkeys(
-    ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"
-)
 # What HCCL and the operating system log when a port is in use. No case is blamed for that.
 _PORT_TAKEN = re.compile(r"EJ0003|EI0019|Address already in use")
 # Starts in a row that may fail before reaching a case. After that many, all of the lane's cases fail.
 _FRUITLESS_STARTS = 2
+# Seconds between two looks at the deadlines.
+_TICK_S = 0.1
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """How cases are measured. With a `profiler`, times come from its capture."""
+    """How cases are measured. With a `profiler`, times come from its capture.
+
+    `environment` has the variables that the run records.
+    """
 
     kind: DeviceKind
     cache: Literal["hot", "cold"]
@@ -44,6 +48,7 @@ class WorkerSettings:
     case_timeout_s: float
     export_timeout_s: float
     launching: Launching = field(default_factory=Launching)
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -58,7 +63,7 @@ class Rank:
     ending: Event | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Launch:
     """One start of a lane's workers.
 
@@ -114,46 +119,56 @@ class Supervisor:
     def run(self, lanes: Sequence[Lane], until: float = math.inf) -> None:
         """Returns when every case has an attempt, or when the clock has passed `until`."""
         owners: dict[str, tuple[Lane, Rank]] = {}
+        tended = -math.inf
         while any(lane.launch or lane.pending for lane in lanes):
-            now = self._clock()
-            for lane in lanes:
-                if now > until and lane.pending:
-                    lane.pending.clear()
-                    self._stop(lane, "skipped", "the budget ran out")
-                if lane.launch is None and lane.pending:
-                    owners |= {rank.name: (lane, rank) for rank in self._launch(lane).ranks}
-                elif now > lane.deadline:
-                    self._time_out(lane)
-            event = self._connections.next_event(0.1)
-            launches = [lane.launch for lane in lanes if lane.launch]
-            if launches and not any(launch.has_begun for launch in launches):
+            # A large cluster sends thousands of events a second, and has hundreds of lanes to look at.
+            if (now := self._clock()) - tended >= _TICK_S:
+                owners |= self._tend(lanes, now, until)
+                tended = now
+            event = self._connections.next_event(_TICK_S)
+            if not any(lane.launch.has_begun for lane in lanes if lane.launch) and any(lane.launch for lane in lanes):
                 self.starting_seconds += self._clock() - now
             if event and event.get("name") in owners:
-                self._handle(*owners[event["name"]], event)
+                lane, rank = owners[event["name"]]
+                self._handle(lane, rank, event)
+                tended = tended if lane.launch or not lane.pending else -math.inf
+
+    def _tend(self, lanes: Sequence[Lane], now: float, until: float) -> dict[str, tuple[Lane, Rank]]:
+        """Enforces the deadlines, and starts the lanes that wait. Returns the new workers by name.
+
+        Hosts that are one machine may have the same device, and then their lanes take turns.
+        """
+        started: dict[str, tuple[Lane, Rank]] = {}
+        busy = {slot.device for lane in lanes if lane.launch for slot in lane.slots}
+        for lane in lanes:
+            if now > until and lane.pending:
+                lane.pending.clear()
+                self._stop(lane, "skipped", "the budget ran out")
+            if lane.launch is None and lane.pending and busy.isdisjoint(slot.device for slot in lane.slots):
+                busy.update(slot.device for slot in lane.slots)
+                started |= {rank.name: (lane, rank) for rank in self._launch(lane).ranks}
+            elif now > lane.deadline:
+                self._time_out(lane)
+        return started
 
     def _launch(self, lane: Lane) -> Launch:
         lane.launch = Launch([Rank(slot, self._connections.new_name()) for slot in lane.slots], list(lane.pending))
         lane.deadline = self._clock() + self._settings.startup_timeout_s
         self.launches.append(lane.launch)
-        several_hosts = len({slot.host for slot in lane.slots}) > 1
         # Across hosts, the others start once rank 0 has said where it listens.
-        for index in range(1 if several_hosts else len(lane.slots)):
-            self._start(lane.launch, index, {"address": lane.slots[0].host.address} if several_hosts else None)
+        if len({slot.host for slot in lane.slots}) > 1:
+            self._start(lane.launch, range(1), {"address": lane.slots[0].host.address})
+        else:
+            self._start(lane.launch, range(len(lane.slots)), None)
         return lane.launch
 
-    def _start(self, launch: Launch, index: int, endpoint: Event | None) -> None:
-        settings, rank, first = self._settings, launch.ranks[index], launch.ranks[0]
-        home = self._connections.home(rank.slot.host)
+    def _start(self, launch: Launch, indices: range, endpoint: Event | None) -> None:
+        """Starts some of a launch's ranks. They meet at `endpoint`, or without one in a file on their host."""
+        settings, first = self._settings, launch.ranks[0]
         timeout_s = settings.startup_timeout_s + settings.case_timeout_s
-        devices = [each.slot.index for each in launch.ranks if each.slot.host == rank.slot.host]
-        group = {"rank": index, "size": len(launch.ranks), "devices": devices, "timeout_s": timeout_s}
         job = {
             "task": "measure",
             "kind": settings.kind,
-            "device": rank.slot.index,
-            "group": group | (endpoint or {"file": f"{home}/{first.name}.rendezvous"})
-            if len(launch.ranks) > 1
-            else None,
             "plugins": bundled_names(settings.plugins),
             "cache": settings.cache,
             "rule": asdict(settings.rule),
@@ -162,23 +177,28 @@ class Supervisor:
             "launching": asdict(settings.launching),
             "cases": [case.to_json() for case in launch.cases],
         }
-        defaults = {} if endpoint else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        if settings.launching.engine:
-            defaults |= ENGINE_ENVIRONMENT | ({} if endpoint else {"VLLM_HOST_IP": "127.0.0.1"})
-            if settings.kind == "cpu":
-                # A CPU device is one core, with one thread.
-                defaults |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        defaults = engine_defaults(settings.kind) if settings.launching.engine else {}
         if settings.kind == "npu":
-            # Each device has its own range of ports, so jobs on other devices cannot collide with this one.
-            # Each start takes the next quarter of the range, in case the last one's ports are still taken.
-            number = int(re.sub(r"\D", "", first.slot.identity))
-            defaults["HCCL_IF_BASE_PORT"] = str(61000 + 128 * (number % 32) + 32 * (len(self.launches) % 4))
-            defaults["HCCL_EXEC_TIMEOUT"] = str(min(1000, math.ceil(timeout_s)))
-        msprof = ["msprof", f"--output={home}/{rank.name}/output", *MSPROF_SWITCHES]
-        rank.started = True
-        self._connections.start(
-            rank.slot.host, rank.name, msprof if settings.profiler == "msprof" else (), job, defaults
-        )
+            buffer_mib = hccl_buffer_mib(launch.cases)
+            start = self.launches.index(launch) + 1
+            defaults |= hccl_defaults(first.slot, start, timeout_s, buffer_mib, settings.environment)
+        devices: dict[Host, list[int]] = defaultdict(list)
+        for rank in launch.ranks:
+            devices[rank.slot.host].append(rank.slot.index)
+        for index in indices:
+            rank = launch.ranks[index]
+            host, rank.started = rank.slot.host, True
+            home = self._connections.home(host)
+            group = {"rank": index, "size": len(launch.ranks), "devices": devices[host], "timeout_s": timeout_s}
+            group |= endpoint or {"file": f"{home}/{first.name}.rendezvous"}
+            msprof = ["msprof", f"--output={home}/{rank.name}/output", *MSPROF_SWITCHES]
+            self._connections.start(
+                host,
+                rank.name,
+                msprof if settings.profiler == "msprof" else (),
+                job | {"device": rank.slot.index, "group": group if launch.ranks[1:] else None},
+                defaults | network_defaults(host if endpoint else None, settings.environment),
+            )
 
     def _handle(self, lane: Lane, rank: Rank, event: Event) -> None:
         launch, kind = lane.launch, event["event"]
@@ -187,8 +207,7 @@ class Supervisor:
         if kind == "alive":
             rank.pid = event["pid"]
         elif kind == "listening" and not launch.failure:
-            for index in range(1, len(launch.ranks)):
-                self._start(launch, index, {"address": rank.slot.host.address, "port": event["port"]})
+            self._start(launch, range(1, len(launch.ranks)), {"address": rank.slot.host.address, "port": event["port"]})
         elif kind in ("start", "result", "done"):
             launch.in_case, rank.done = kind == "start", kind == "done"
             if not launch.failure:
@@ -249,8 +268,10 @@ class Supervisor:
             return
         status, reason = launch.failure
         if not reason:
-            # When one rank dies, its peers complain of the connection. They are not the cause.
-            index, ending = min(endings, key=lambda pair: "Connection" in pair[1]["log"])
+            # When one rank dies, its peers are stopped, or first complain of the connection. They are not the cause.
+            index, ending = min(
+                endings, key=lambda pair: (pair[1].get("stopped", False), "Connection" in pair[1]["log"])
+            )
             reason = (f"rank {index}: " if len(launch.ranks) > 1 else "") + last_words(ending["code"], ending["log"])
             status = "out_of_memory" if OUT_OF_MEMORY.search(reason) else status
         lost = next(filter(None, (self._connections.lost(slot.host) for slot in lane.slots)), "")

@@ -52,6 +52,8 @@ class Operator:
     checks_every_launch: ClassVar[bool] = False
     # Whether an exception can leave its library unfit for other cases, which then get a new worker.
     restarts_after_error: ClassVar[bool] = False
+    # The one Ascend generation that has the kernel, such as "A3", if not all do.
+    built_for: ClassVar[str] = ""
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         """Validates the inputs with `require` and returns the outputs. `case.outputs` holds any that were asked for."""
@@ -76,6 +78,13 @@ class Operator:
     def with_tokens(self, case: Case, tokens: int) -> Case:
         """The completed case at another token count. Override it if more than the token axes must change."""
         return grown(case, self.token_axes(case), tokens, self.complete)
+
+    def ascend_limit(self, case: Case) -> str:
+        """The documented limit of the Ascend kernel that the case is beyond, if any.
+
+        Limits move between releases, so such a case is planned with a warning, and is still tried.
+        """
+        return ""
 
     def distributed(self, case: Case, distribution: str) -> Case:
         """The case to launch in its place, where a run's `kv_lengths` or `routing` bears on this kernel."""

@@ -1,6 +1,6 @@
 """Comparing a kernel's output with a float64 reference, on a sample of it when it is large."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,8 +38,9 @@ class Expected:
 class Picker:
     """Chooses which parts of large tensors to check. Within a case, the same question gets the same answer."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, tiled: Collection[Tensor] = ()) -> None:
+        """`tiled` are the tensors in FRACTAL_NZ, from which not every Ascend chip can gather."""
+        self._seed, self._tiled = seed, {tensor.untyped_storage().data_ptr() for tensor in tiled}
 
     def indices(self, size: int, limit: int = 32) -> Tensor:
         """Up to `limit` ascending indices below `size`. The first and last are among them: kernels fail at edges."""
@@ -50,7 +51,8 @@ class Picker:
 
     def along(self, tensor: Tensor, axis: int, limit: int = 32) -> Tensor:
         """A sample along one axis, still on the tensor's device."""
-        return tensor.index_select(axis, self.indices(tensor.shape[axis], limit).to(tensor.device))
+        source = tensor.cpu() if self._tiled and tensor.untyped_storage().data_ptr() in self._tiled else tensor
+        return source.index_select(axis, self.indices(tensor.shape[axis], limit).to(source.device)).to(tensor.device)
 
     def rows(self, tensor: Tensor) -> Tensor:
         """Sampled rows of the tensor seen as (rows, last axis), in float64 on the host."""

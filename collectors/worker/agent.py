@@ -1,7 +1,7 @@
 """The supervisor's agent on a host. It holds the device locks, starts and ends processes, and relays their journals.
 
-Commands arrive on stdin and events leave on stdout, a JSON line each, so a pipe or an SSH connection is all it
-needs. When stdin closes, however the supervisor ended, it kills what it started and removes its directory. It never
+Commands arrive on stdin and events leave on stdout, a JSON line each, so any channel will do.
+When stdin closes, however the supervisor ended, it kills what it started and removes its directory. It never
 imports torch, so nothing that a kernel does can stop it from doing so.
 """
 
@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from opledger.collectors.worker.journal import FILE_NAME
-from opledger.collectors.worker.locks import try_lock
+from opledger.collectors.worker.locks import lock_space, try_lock
 
 # Seconds between the events that tell the supervisor that this host is alive.
 HEARTBEAT_S = 1.0
@@ -41,6 +41,8 @@ class _Process:
         (directory / FILE_NAME).touch()
         self.journal = (directory / FILE_NAME).open("rb")
         self.partial = b""
+        # Whether it was still running when the supervisor asked for its end.
+        self.stopped = False
         with (directory / "log").open("wb") as log:
             self.popen = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=directory, env=env,
@@ -90,7 +92,9 @@ class HostAgent:
         alive = (self._home / "alive").open("w")
         fcntl.flock(alive, fcntl.LOCK_EX)
         try:
-            _emit(event="hello", home=str(self._home), hostname=os.uname().nodename)
+            # A login script may have printed something without ending its line.
+            print()
+            _emit(event="hello", home=str(self._home), locks=lock_space())
             heard = beaten = time.monotonic()
             while time.monotonic() - heard < self._patience_s or not commands.empty():
                 with suppress(queue.Empty):
@@ -154,6 +158,7 @@ class HostAgent:
     def _do_kill(self, name: str, pid: int | None) -> None:
         """Kills the process's whole group, or with `pid` only that worker, so that its profiler can still export."""
         if process := self._processes.get(name):
+            process.stopped |= process.popen.poll() is None
             with suppress(ProcessLookupError):
                 if pid is None:
                     process.kill()
@@ -175,7 +180,8 @@ class HostAgent:
                 process.journal.close()
                 del self._processes[name]
                 has_output = any((process.directory / "output").iterdir())
-                _emit(event="exit", name=name, code=code, log=process.log(), has_output=has_output)
+                stopped = process.stopped and code in (0, -signal.SIGKILL)
+                _emit(event="exit", name=name, code=code, log=process.log(), has_output=has_output, stopped=stopped)
 
 
 def _read_commands(commands: "queue.Queue[dict[str, Any] | None]") -> None:

@@ -71,4 +71,6 @@ def checked_collective(
         "all_to_all": ("all_to_all_single",),
     }[op]
     function = next(getattr(dist, name) for name in names if hasattr(dist, name))
-    return lambda: function(received, sent), None, check
+    # The table is of alltoallv, which torch_npu calls only if it is given the sizes of the parts.
+    splits = [[chunk] * size] * 2 if op == "all_to_all" else []
+    return lambda: function(received, sent, *splits), None, check

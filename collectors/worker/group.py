@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from opledger.collectors.devices.base import Device
@@ -39,7 +40,8 @@ class Distributed(Group):
             store = dist.TCPStore(spec["address"], spec["port"], self.size, timeout=timeout)
         else:
             # Given only an address, the store would listen on every interface.
-            listener = socket.create_server((spec["address"], 0))
+            family = socket.AF_INET6 if ":" in spec["address"] else socket.AF_INET
+            listener = socket.create_server((spec["address"], 0), family=family)
             port = listener.getsockname()[1]
             options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
             store = dist.TCPStore(spec["address"], port, self.size, True, timeout, **options)
@@ -47,6 +49,9 @@ class Distributed(Group):
         dist.init_process_group(device.backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         # Barriers and exchanges use gloo, on the host, so that they add no kernels to the device's stream or profile.
         self._control = dist.new_group(backend="gloo", timeout=timeout)
+        # HCCL and NCCL connect in their first call. If they cannot, that is a failed start and no case's fault.
+        dist.all_reduce(device.move(torch.zeros(1)))
+        device.synchronize()
 
     def barrier(self) -> None:
         dist.barrier(self._control)

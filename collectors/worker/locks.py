@@ -6,14 +6,29 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def try_lock(name: str) -> int | None:
-    """A descriptor that holds the lock, or None if another process has it."""
+def machine() -> str:
+    """A name that all processes of one computer share, whatever their containers and host names."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def lock_space() -> str:
+    """A name that two processes share if they use the same lock files."""
+    status = _directory().stat()
+    return f"{machine()}:{status.st_dev}:{status.st_ino}"
+
+
+def _directory() -> Path:
     # TMPDIR is ignored, because all users of the host must use the same lock files.
     directory = Path(os.environ.get("OPLEDGER_LOCK_DIR", "/tmp/opledger-locks"))
     with suppress(FileExistsError):
         directory.mkdir(parents=True)
         directory.chmod(0o1777)
-    path = directory / f"{name}.lock"
+    return directory
+
+
+def try_lock(name: str) -> int | None:
+    """A descriptor that holds the lock, or None if another process has it."""
+    path = _directory() / f"{name}.lock"
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o444)

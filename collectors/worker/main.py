@@ -10,7 +10,9 @@ import signal
 import threading
 from pathlib import Path
 
+from opledger.collectors.operators.vllm_ascend import expose_custom_operators
 from opledger.collectors.worker.journal import Journal
+from opledger.collectors.worker.network import describe_network
 from opledger.collectors.worker.replay_case import ENGINE_STEP, REPLAY
 
 
@@ -24,6 +26,8 @@ def work(directory: Path) -> None:
     # Importing torch takes seconds and can crash, so it comes after the lines above. Its objects live as long as the
     # process, and keeping the garbage collector away from them shortens the start and the exit.
     gc.disable()
+    if job["task"] == "measure" and job["kind"] == "npu":
+        expose_custom_operators()
     from opledger.collectors.worker.engine_steps import StepTimer
     from opledger.collectors.worker.measuring import Measurer
     from opledger.collectors.worker.probe import ADAPTERS, probe
@@ -33,7 +37,7 @@ def work(directory: Path) -> None:
     gc.enable()
 
     if job["task"] == "probe":
-        journal.report("answer", answer=probe(job["kind"], job.get("engine")))
+        journal.report("answer", answer=probe(job["kind"], job.get("engine")) | describe_network(job["names"]))
     elif job["task"] == "analyse":
         importlib.import_module("torch_npu.profiler.profiler").analyse(job["capture"])
     else:

@@ -91,11 +91,17 @@ class Measurer:
             if self._group.size > 1 and not lacking:
                 raise
             reason = explained(error, type(self._catalogue.get(case.kernel_type)).__module__)
+            if self._device.kind == "npu" and (limit := self._limit(case)):
+                reason += f"; on Ascend this kernel is documented to take only {limit}"
             # After a device fault this raises too, and the supervisor starts a clean process.
             self._device.synchronize()
             status = "skipped" if lacking else "out_of_memory" if OUT_OF_MEMORY.search(reason) else "error"
             outcome = {"status": status, "reason": reason}
         return outcome | {"files": self._files}
+
+    def _limit(self, case: Case) -> str:
+        operator = self._catalogue.get(case.kernel_type)
+        return operator.ascend_limit(case) if operator else ""
 
     def _measure(self, serial: int, case: Case) -> dict[str, Any]:
         operator = None if is_collective(case.kernel_type) else self._catalogue[case.kernel_type]

@@ -14,28 +14,31 @@ from opledger.collectors.devices.base import Device
 from opledger.collectors.devices.cpu import Cpu
 from opledger.collectors.devices.cuda import Cuda
 from opledger.collectors.devices.npu import Npu
+from opledger.collectors.worker.locks import machine
+from opledger.core.method import SECRET_NAME
 
 # The kind `auto` takes the first of these that is available.
 ADAPTERS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}
 
 # Environment variables that can affect timings are recorded, unless their names suggest a secret.
-_RELEVANT = re.compile(r"(ASCEND|ATB|CUBLAS|CUDA|DNNL|GLOO|HCCL|MKL|NCCL|OMP|ONEDNN|PYTORCH|TASK_QUEUE|TORCH)_")
-_RELEVANT_TO_ENGINE = re.compile(r"VLLM_|LD_PRELOAD")
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
+_RELEVANT = re.compile(r"(ASCEND|ATB|CUBLAS|CUDA|DNNL|GLOO|HCCL|MKL|NCCL|OMP|ONEDNN|PYTORCH|TASK_QUEUE|TORCH|VLLM)_")
+# The user and password of a URL, and its query, which may hold a token.
+_URL_LOGIN, _URL_QUERY = re.compile(r"(?<=://)\S*@"), re.compile(r"(://[^\s?#]*)[?#]\S*")
 
 
 def probe(kind: str, engine: str | None = None) -> dict[str, Any]:
     """Describes this host's devices of one `kind`, which is a key of ADAPTERS or `auto`, and a named engine."""
     adapter = next((each for name, each in ADAPTERS.items() if kind in (name, "auto") and each.available()), None)
+    unseen = Npu.why_unseen() if kind in ("npu", "auto") and adapter is not Npu else ""
     if adapter is None:
-        raise SystemExit(f"torch {torch.__version__} finds no {kind} device")
-    facts = adapter.describe()
+        raise SystemExit(f"torch {torch.__version__} finds no {kind} device" + f": {unseen}" * bool(unseen))
+    facts: dict[str, Any] = adapter.describe() | {"unseen_npu": unseen, "machine": machine()}
     facts["libraries"] |= {"python": platform.python_version(), "torch": torch.__version__}
     for package in ("vllm", "vllm-ascend", "pyasc", "pypto"):
         with suppress(metadata.PackageNotFoundError):
             facts["libraries"][package] = metadata.version(package)
-    relevant = (name for name in os.environ if _RELEVANT.match(name) or (engine and _RELEVANT_TO_ENGINE.match(name)))
-    environment = {name: os.environ[name] for name in relevant if not _SECRET.search(name)}
+    relevant = (name for name in os.environ if _RELEVANT.match(name) or (engine and name == "LD_PRELOAD"))
+    environment = {name: _without_credentials(os.environ[name]) for name in relevant if not SECRET_NAME.search(name)}
     if engine:
         # Importing it shows a broken installation, and its builds are distributed under several names.
         facts["engine"], facts["libraries"][engine] = engine, import_module(engine).__version__
@@ -43,3 +46,7 @@ def probe(kind: str, engine: str | None = None) -> dict[str, Any]:
         if platform_kind != adapter.kind:
             raise SystemExit(f"its {engine} runs on {platform_kind or 'no device here'}, and not on the {adapter.kind}")
     return facts | {"kind": adapter.kind, "environment": environment, "msprof": shutil.which("msprof") or ""}
+
+
+def _without_credentials(value: str) -> str:
+    return _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", value))

@@ -37,18 +37,22 @@ class Replayer(Measurer):
             for step in steps:
                 step()
 
+        # Ranks would have to capture a collective together.
+        graphed = self._launching.launch == "graph" and self._group.size == 1
+        timed_pass = self._device.captured(whole_pass) if graphed else whole_pass
+
         def line_up() -> None:
             self._group.barrier()
             if isinstance(self._device, EventTimedDevice):
                 self._device.hold_stream(len(steps))
 
-        self._device.time(whole_pass, _WARM_UP_PASSES, line_up)
+        self._device.time(timed_pass, _WARM_UP_PASSES, line_up)
         totals: list[float] = []
         parts: list[list[float]] = []
         start, elapsed = perf_counter(), 0.0
         # Totals and parts come from separate passes, because reading the time between kernels slows a pass.
         while len(totals) < _MIN_ROUNDS or elapsed < case.attrs["seconds"]:
-            totals += self._device.time(whole_pass, 1, line_up)
+            totals += self._device.time(timed_pass, 1, line_up)
             line_up()
             parts.append([0.0] * len(cases))
             for position, microseconds in zip(order, self._marked_pass(steps), strict=True):

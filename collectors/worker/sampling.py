@@ -58,16 +58,20 @@ class Sampler:
         self._device.synchronize()
 
     def _warm_up(self) -> None:
-        """Up to 20 calls, fewer when they are slow."""
+        """Up to 20 calls, fewer when they are slow. It tells the device how long the host takes to launch one."""
         # Connections and protocols take longer to settle than caches do.
         allowed, start = _WARM_UP_SECONDS * (10 if self._group.size > 1 else 1), perf_counter()
+        launches = []
         for _ in range(_WARM_UP_CALLS):
+            launched = perf_counter()
             if self._before:
                 self._before()
             self._call()
+            launches.append(perf_counter() - launched)
             self._device.synchronize()
             if min(self._group.exchange(perf_counter() - start)) > allowed:
                 break
+        self._device.launch_us = 1e6 * min(launches)
 
 
 def drawn(samples: Iterator[float], rule: StoppingRule) -> list[float]:

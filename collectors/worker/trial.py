@@ -7,6 +7,7 @@ from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor,
 from opledger.collectors.operators.reference import WrongResult, mismatch
 from opledger.collectors.worker.journal import OUT_OF_MEMORY
 from opledger.core.case import Case
+from opledger.core.tensors import NZ
 
 __all__ = ["NotCaptured", "WrongResult", "checked", "checked_call", "dry_run", "made_inputs"]
 
@@ -47,7 +48,7 @@ def checked(
 ) -> Call:
     """The call to time, after one launch whose `outputs` matched the reference. `capture` makes it a graph's."""
     # Before the launch, because some kernels write into their inputs.
-    expected = operator.reference(case, tensors, Picker(_seed(case)))
+    expected = operator.reference(case, tensors, Picker(_seed(case), _tiled(case, tensors)))
     if capture:
         call = _graph_of(call, tensors, capture)
     _check(outputs(call()), expected)
@@ -78,6 +79,12 @@ def dry_run(operator: Operator, case: Case, files: dict[str, str]) -> str:
     if done.outputs is not None:
         _check(done.outputs, expected)
     return done.reason
+
+
+def _tiled(case: Case, tensors: list[Any]) -> list[Tensor]:
+    """The tensors that may be in FRACTAL_NZ. A declaration can reorder its slots, so they are known by their size."""
+    sizes = {spec.numel for spec in case.inputs if spec.format == NZ}
+    return [tensor for tensor in tensors if torch.is_tensor(tensor) and tensor.numel() in sizes]
 
 
 def _seed(case: Case) -> int:

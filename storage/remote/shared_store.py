@@ -6,7 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -62,6 +62,11 @@ class SharedStore(Store):
             self._retry_at = started + 10 * (time.monotonic() - started)
             return False
         return True
+
+    def require_usable(self) -> None:
+        # An outage is no reason not to measure.
+        with suppress(StoreUnreachable):
+            self._bucket.require_conditional_writes()
 
     def refresh(self) -> None:
         try:

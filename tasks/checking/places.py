@@ -118,12 +118,13 @@ def avoids(place: Place, slow: Iterable[Place]) -> bool:
 def groups_like(group: Place, grid: Sequence[int], ranks: Collection[int], slow: Collection[Place]) -> list[Place]:
     """Chooses one or two groups with the size and tier of `group`, on which to measure its cases.
 
-    The first is `group` itself, unless that contains a slow place and a healthy substitute exists. The second, if there
-    is one, is a healthy spare that shares no rank with the first.
+    The first is `group` itself, unless that contains a slow place or a rank that is not among `ranks`, and a substitute
+    exists. The second, if there is one, is a healthy spare that shares no rank with the first.
     """
     size, tier = len(group), tier_of(group, grid)
     healthy = set(ranks).difference(*slow)
-    first = group if avoids(group, slow) else group_for(size, tier, grid, healthy) or group
+    usable = avoids(group, slow) and set(group) <= set(ranks)
+    first = group if usable else group_for(size, tier, grid, healthy) or group
     second = group_for(size, tier, grid, healthy.difference(first))
     return [first, second] if second else [first]
 

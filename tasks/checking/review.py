@@ -65,6 +65,8 @@ class ReviewContext:
     slow_groups: list[Place] = field(default_factory=list)
     # The `settings` of this run's method.
     environment: str = Method.settings
+    # The ranks whose hosts were lost after the run began.
+    lost: set[int] = field(default_factory=set)
 
     def history_for(self, case_id: str, timed: Attempt | Measurement, operator_version: int) -> CaseHistory | None:
         """The case's history by the method of a time that this run took."""
@@ -117,7 +119,8 @@ class Review:
         self._attempts = {case_id: attempts.get(case_id, []) for case_id in self._cases}
         # A slow card may hold a group up, but a slow link says nothing against the cards at its ends.
         self._slow = context.slow_cards + (context.slow_groups if cases and cases[0].ranks else [])
-        self._groups = cache(lambda ranks: groups_like(ranks, context.grid, context.ranks.values(), self._slow))
+        self._available = set(context.ranks.values()) - context.lost
+        self._groups = cache(lambda ranks: groups_like(ranks, context.grid, self._available, self._slow))
         self._timed = {case_id: list(self._timed_attempts(planned)) for case_id, planned in self._cases.items()}
         self._scatter = scatter(
             [
@@ -205,11 +208,15 @@ class Review:
         """The attempts that gave a time, leaving out those on mixed groups, which only served to locate a fault."""
         for attempt in self._attempts[planned.case.id]:
             place, seen = self._context.place(attempt), statistics_of(attempt)
-            if seen and (not planned.ranks or not place or place in self._groups(planned.ranks)):
+            if seen and (not planned.ranks or not place or self._is_like(place, planned.ranks)):
                 # Without a history, nothing says how much of the ranks' difference is usual.
                 history, ranks = self._history(planned.case.id, attempt), attempt.rank_samples_us
                 medians = (statistics.median(own) / history.waiting if history else seen.median_us for own in ranks)
                 yield _Timed(place, tuple(medians), attempt, seen)
+
+    def _is_like(self, place: Place, ranks: Place) -> bool:
+        """Whether a case that is planned on `ranks` may take its time from `place`. Losing a host undoes no time."""
+        return place in self._groups(ranks) or not self._context.lost.isdisjoint((*place, *ranks))
 
     def _history(self, case_id: str, attempt: Attempt) -> CaseHistory | None:
         return self._context.history_for(case_id, attempt, self._cases[case_id].operator_version)
@@ -261,7 +268,7 @@ class Review:
         if len(attempts) < repeats:
             return True
         if self._only_slow(case_id):
-            elsewhere = self._groups(planned.ranks) if planned.ranks else [(r,) for r in self._context.ranks.values()]
+            elsewhere = self._groups(planned.ranks) if planned.ranks else [(rank,) for rank in self._available]
             return any(avoids(place, self.avoided) for place in elsewhere) and len(attempts) < _MOST_ATTEMPTS
         lone_spike = case_id in self._spikes and len(self._trusted(case_id)) == 1
         return (lone_spike or self._verdict(case_id).again) and len(attempts) < _MOST_ATTEMPTS

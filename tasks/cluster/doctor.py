@@ -3,24 +3,26 @@
 from collections.abc import Iterator
 from typing import Any
 
-from opledger.collectors.ascend.npu_health import card_findings
-from opledger.collectors.launch.hosts import HostConnections, HostError, last_words
+from opledger.collectors.launch.channel import last_words
+from opledger.collectors.launch.hosts import HostConnections, HostError
 from opledger.core.finding import Finding
-from opledger.tasks.cluster.survey import ProbedCluster, StackMismatch, survey
+from opledger.tasks.cluster.devices import device_states
+from opledger.tasks.cluster.stacks import StackMismatch
+from opledger.tasks.cluster.survey import ProbedCluster, survey
 from opledger.tasks.config import ClusterConfig
 
 _ASCEND_PARTS = ("cann", "torch_npu", "vllm-ascend")
 
 
-def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding]]:
-    """Probes a cluster. Returns the facts that `opledger doctor` prints, and the findings about it."""
+def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding], ProbedCluster | None]:
+    """Probes a cluster. Returns the facts for `opledger doctor`, the findings, and the cluster if it answered."""
     try:
         site = survey(target)
     except StackMismatch as error:
-        return {"cluster": target.name}, [Finding("stack", "error", str(error), target.name)]
+        return {"cluster": target.name}, [Finding("stack", "error", str(error), target.name)], None
     except HostError as error:
         remedy = "check the cluster's `hosts`, `python` and `prefix`; on Ascend, CANN's set_env.sh must be sourced"
-        return {"cluster": target.name}, [Finding("host", "error", f"{error}; {remedy}", target.name)]
+        return {"cluster": target.name}, [Finding("host", "error", f"{error}; {remedy}", target.name)], None
     facts = {
         "cluster": target.name,
         "stack": str(site.shape.stack),
@@ -36,16 +38,19 @@ def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding]]:
         message = (
             "no NPU is in use; for one, set `python` to an interpreter with torch_npu and source CANN's set_env.sh"
         )
-        return facts, [*site.findings, Finding("npu", "info", message, target.name)]
-    findings = [*site.findings, *_ascend_findings(site)]
+        cards = _card_findings(site) if site.shape.stack.kind == "cuda" else ()
+        return facts, [*site.findings, *cards, Finding("npu", "info", message, target.name)], site
+    findings = [*site.findings, *_ascend_findings(site), *_card_findings(site)]
     for name, check, good in (("health", "npu-health", "OK"), ("other users", "npu-busy", "none")):
         facts[name] = "see below" if any(each.check in (check, "npu-smi", "lock") for each in findings) else good
-    return facts, findings
+    return facts, findings, site
 
 
 def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
-    cluster, slots = site.target.cluster, [slot for slot in site.slots.values() if slot.host not in site.lost]
-    hosts = list({slot.host: None for slot in slots})
+    cluster = site.target.cluster
+    if fault := site.facts["atb_fault"]:
+        message = f"ATB does not load ({fault}); install NNAL, and source nnal/atb/set_env.sh through `prefix`"
+        yield Finding("atb", "error", message, site.target.name)
     if "vllm-ascend" not in site.facts["libraries"]:
         yield Finding(
             "vllm-ascend",
@@ -53,6 +58,7 @@ def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
             "not installed, so its own kernels are skipped; use vLLM's interpreter",
             site.target.name,
         )
+    hosts = list({slot.host: None for slot in site.slots.values() if slot.host not in site.lost})
     with HostConnections(hosts) as connections:
         needed = cluster.measure.mode != "event" and cluster.measure.profiler == "msprof"
         for ending in connections.call(hosts, 60, ["msprof", "--help"]):
@@ -62,6 +68,11 @@ def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
                     f"msprof does not run ({cause}); source CANN's set_env.sh, or set `measure.profiler: torch_npu`"
                 )
                 yield Finding("msprof", "error" if needed else "warning", message, ending["host"].name)
+
+
+def _card_findings(site: ProbedCluster) -> Iterator[Finding]:
+    slots = [slot for slot in site.slots.values() if slot.host not in site.lost]
+    with HostConnections([slot.host for slot in slots]) as connections:
         try:
             connections.lock(slots, 2, lambda _: None)
         except HostError:
@@ -69,4 +80,4 @@ def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
                 "lock", "warning", "another opledger run has the cards; ask again when it ends", site.target.name
             )
         else:
-            yield from card_findings(connections, slots, cluster.tolerate_health)
+            yield from device_states(connections, site, slots)[0]

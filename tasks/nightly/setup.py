@@ -1,10 +1,11 @@
 """The steps that only deployed flows take: loading their configuration, and reading and reporting on the store."""
 
+import hashlib
 import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -15,6 +16,7 @@ from opledger.core.finding import Finding
 from opledger.core.stack import Stack, is_safe_name
 from opledger.documents.paths import user_path
 from opledger.storage import snapshots
+from opledger.storage.files import locked
 from opledger.storage.location import checked_location, is_url, store_at
 from opledger.storage.runs import RunDirectory, manifests
 from opledger.storage.store import Store, StoreUnreachable
@@ -69,6 +71,18 @@ class Setup:
     def beside(self, name: str) -> str:
         """Resolves a path against the configuration file's directory, because flow runs start in a temporary one."""
         return str(self.path.parent / user_path(name))
+
+    def tag(self, name: str) -> str:
+        """A short word for something of this store, such as a cluster, that is the same every night."""
+        return hashlib.sha256(f"{self.store} {name}".encode()).hexdigest()[:12]
+
+    def turn(self, name: str, wait: bool = True) -> AbstractContextManager[None]:
+        """The lock by which this machine's flow runs of one deployment take turns.
+
+        Without `wait`, entering it raises BlockingIOError while another run has its turn.
+        """
+        state = user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").absolute()
+        return locked(state / "opledger/turns" / self.tag(name), wait)
 
     def suite(self, name: str) -> str:
         return self.beside(name) if is_suite_path(name) else name

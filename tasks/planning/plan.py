@@ -1,6 +1,7 @@
 """Turning suites and traces into the cases of a run."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -12,6 +13,7 @@ from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
+from opledger.core.hardware import generations
 from opledger.core.stack import Stack
 from opledger.core.topology import group_for, group_sizes, nearest_group
 from opledger.core.workload import Layout
@@ -64,7 +66,8 @@ class Plan:
     """The cases of a run, and what was asked for but cannot be measured.
 
     `families` are the refined sweeps. `reserve` holds their candidates, which are measured only if results call for it.
-    `layouts` are those in which each model is measured, and `findings` name the cases that another row would shadow.
+    `layouts` are those in which each model is measured. `findings` name the cases that another row would shadow, and
+    those beyond a kernel's limits.
     """
 
     plugins: list[str]
@@ -132,6 +135,8 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     plan.layouts = {model.workload.name: model.layouts(shape).simulated for model in workload.models}
     if mapping:
         plan.findings = list(_shadows(plan, mapping, workload.catalogue, store, shape.stack))
+    if shape.stack.kind == "npu":
+        plan.findings += _beyond_limits(plan, workload.catalogue)
     for suite in workload.suites:
         for family, candidates in (*suite.operator_families(workload.catalogue), *planner.collective_families(suite)):
             plan.families.append(family)
@@ -149,6 +154,15 @@ def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -
         asked.append((demand_of(traces, mapping, catalogue, shape.stack.kind, shape.grid), requests_like(traces)))
     for demand, requests in asked:
         yield with_overhead_cases(demand, requests, launching.launch, catalogue) if launching.engine else demand
+
+
+def _beyond_limits(plan: Plan, catalogue: Catalogue) -> Iterator[Finding]:
+    cases = (planned.case for planned in plan.cases if not is_collective(planned.case.kernel_type))
+    counts = Counter((case.kernel_type, catalogue[case.kernel_type].ascend_limit(case)) for case in cases)
+    for (kernel, limit), count in counts.items():
+        if limit:
+            message = f"{count} cases may fail: on Ascend this kernel is documented to take only {limit}"
+            yield Finding("ascend-limit", "warning", message, kernel)
 
 
 def _shadows(
@@ -239,6 +253,10 @@ class _Planner:
             operator = self._workload.catalogue[case.kernel_type]
             if operator.ascend_only and shape.stack.kind != "npu":
                 return self.refuse(case.kernel_type, "exists only on Ascend", share)
+            if operator.built_for and operator.built_for not in (
+                generations(shape.stack.device) or [operator.built_for]
+            ):
+                return self.refuse(case.kernel_type, f"is built only for the {operator.built_for}", share)
             planned = PlannedCase(
                 case,
                 flops=operator.flops(case),

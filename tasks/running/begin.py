@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from opledger.core.finding import Finding
 from opledger.core.measurement import Provenance
-from opledger.core.method import METHOD_COLUMNS, Method
+from opledger.core.method import METHOD_COLUMNS, Method, settings_of
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges, save_served
 from opledger.storage.methods import publishable
@@ -26,18 +26,21 @@ from opledger.tasks.running.run import Run, conditions, interrupted_runs
 log = logging.getLogger(__name__)
 
 
-def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, incremental: bool = False) -> Run:
+def begin(
+    store: Store, site: ProbedCluster, workload: Workload, resume: bool, incremental: bool = False, job: str = ""
+) -> Run:
     """Plans a new run, or with `resume` takes up the stack's interrupted one.
 
     If there is none to take up, `resume` plans only the cases that have no good time. `incremental` plans the stale
-    ones and a canary as well.
+    ones and a canary as well. `job` names a scheduler's job, which takes up its own run when it is started again.
     """
     stack = site.shape.stack
     plan = make_plan(workload, site.shape, store)
     interrupted = list(interrupted_runs(store, stack))
-    resumed = (
-        interrupted.pop() if resume and interrupted and _continues(interrupted[-1], site, workload, plan) else None
-    )
+    last = interrupted[-1] if interrupted else None
+    restarted = job and last and (last.manifest.get("job"), last.manifest["asked_for"]) == (job, _digest(plan))
+    resumed = interrupted.pop() if last and (resume or restarted) and _continues(last, site, workload, plan) else None
+    notes = {"job": job} if job else {}
     for run in interrupted:
         log.info("recording what the interrupted run %s had measured", run.id)
         run.record_journaled()
@@ -45,6 +48,8 @@ def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, i
         run.close()
     if resumed:
         log.info("resuming run %s", resumed.id)
+        resumed.note(**notes)
+        resumed.place_on(site)
         return resumed
     save_served(store.rules(stack), workload.served)
     if any(plan.layouts.values()):
@@ -52,7 +57,7 @@ def begin(store: Store, site: ProbedCluster, workload: Workload, resume: bool, i
     histories = read_histories(store, stack, site.target.name)
     chosen = _chosen(plan, site, histories, resume, incremental)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
-    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan))
+    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan), **notes)
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
     findings += (replace(finding, severity="warning") for finding in plan.findings)
@@ -88,9 +93,9 @@ def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) 
     """Warns where the run measures cases whose published times are another cluster's, or were taken in another way."""
     stack, planned = site.shape.stack, {each.case.id: each for each in cases if not each.skip}
     selector, rows = _selector(site.target, stack, site.provenance), publishable(store, stack)
-    clusters, contrasts = Counter[str](), Counter[str]()
+    clusters, chips, contrasts = Counter[str](), Counter[str](), Counter[str]()
     wanted = pc.is_in(rows["case_id"], pa.array(list(planned), pa.string()))
-    rows = rows.select(["case_id", "cluster", *METHOD_COLUMNS]).filter(
+    rows = rows.select(["case_id", "cluster", "device_name", *METHOD_COLUMNS]).filter(
         pc.and_(wanted, pc.equal(rows["source"], "microbench"))
     )
     for row in rows.to_pylist():
@@ -101,6 +106,11 @@ def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) 
             contrasts[ours.contrast(theirs)] += 1
         if not same_cluster(row["cluster"], site.target.name):
             clusters[row["cluster"]] += 1
+        if row["device_name"] not in ("", None, site.provenance.device_name):
+            chips[row["device_name"]] += 1
+    for chip, count in chips.items():
+        message = f"{count} cases have published times from another chip, {chip}; give each chip its own `stack`"
+        yield Finding("chip", "warning", message, site.target.name)
     for contrast, count in contrasts.items():
         message = (
             f"{count} cases have published times by another method than this run's, which has {contrast}; "
@@ -135,6 +145,10 @@ def _digest(plan: Plan) -> str:
 
 def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) -> bool:
     """Whether an interrupted run is the one that is asked for now, under the conditions that it had."""
-    same_conditions = all(run.manifest[key] == value for key, value in conditions(site).items())
+    now = conditions(site)
+    # A job that is started again may get other cards and addresses, which show in its environment.
+    if settings_of(now["provenance"]["environment"]) == run.context.environment:
+        now["provenance"]["environment"] = run.manifest["provenance"]["environment"]
+    same_conditions = all(run.manifest[key] == value for key, value in now.items())
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
     return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not workload.explicit)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from opledger.collectors.launch.hosts import HostConnections
 from opledger.collectors.launch.supervisor import Lane, Supervisor
 from opledger.collectors.operators.engine import OVERHEADS
 from opledger.core.collective import is_collective
-from opledger.tasks.cluster.devices import occupy, worker_settings
+from opledger.tasks.cluster.devices import occupy, states_afterwards, worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.planning.plan import PlannedCase
 from opledger.tasks.running.run import Run
@@ -59,11 +59,17 @@ def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> li
     ]
     checked = run.context.settings.check and len(new) >= _CASES_FOR_CONTROLS
     controls = new[:: math.ceil(len(new) / _CONTROLS)] if checked else []
+    turns = deque(lanes)
     for case in (planned.case for planned in cases):
-        tried = [attempt.place for attempt in run.attempts.get(case.id, ())]
-        emptiest = min(lanes, key=lambda name: (tried.count(name), len(lanes[name].pending)))
-        for name in lanes if case.id in controls else [emptiest]:
-            lanes[name].pending.append(case)
+        if case.id in controls:
+            for lane in lanes.values():
+                lane.pending.append(case)
+            continue
+        tried = Counter(attempt.place for attempt in run.attempts.get(case.id, ()))
+        name = next((each for each in turns if each not in tried), None) or min(turns, key=tried.__getitem__)
+        lanes[name].pending.append(case)
+        turns.remove(name)
+        turns.append(name)
     return [lane for lane in lanes.values() if lane.pending]
 
 
@@ -77,7 +83,7 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
     settings = replace(settings, profiler=None) if cases[0].case.kernel_type in OVERHEADS else settings
     lanes = lanes_for(run, site, cases)
     hosts = {slot.host for lane in lanes for slot in lane.slots}
-    label = f"{len(run.attempts):06d}-{time.time_ns()}"
+    label = f"{len(run.attempts):06d}-{(started_ns := time.time_ns())}"
     run.show_progress()
     if cause := next((site.lost[host] for host in hosts if host in site.lost), None):
         for planned in cases:
@@ -96,6 +102,7 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
             supervisor.run(lanes, until)
         finally:
             clock.count_as("starting", supervisor.starting_seconds)
+        run.note_devices(started_ns, *states_afterwards(connections, site, slots))
         connections.unlock()
         jobs = [
             gather(connections, launch, settings, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}")
@@ -103,6 +110,7 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
             if any(attempt.timing == "kernel" for attempt in launch.attempts)
         ]
         site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
+        run.place_on(site)
     return jobs
 
 

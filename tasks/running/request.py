@@ -4,10 +4,11 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from opledger.collectors.jobs.leader import Member
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
 from opledger.documents.durations import seconds
@@ -43,6 +44,8 @@ class Request:
     ) -> None:
         """The budget counts from `started`, a monotonic time, or else from now."""
         self.incremental, self.started = incremental, started or time.monotonic()
+        # The name of the scheduler's job that makes this request, if one does.
+        self.job = ""
         try:
             self.until = self.started + seconds(budget) if budget else math.inf
         except ValueError as error:
@@ -51,6 +54,12 @@ class Request:
         configuration = Configuration.load(Path(config) if config else None)
         self.target = configuration.select_one(cluster, stack).with_engine(engine, launch)
         self.workload = Workload(self.target, suites or (), traces or (), operators or (), models)
+
+    def give_to_job(self, nodes: Sequence[Member], night: str | None, until_epoch: float | None) -> None:
+        """Measures on a job's nodes. A night that submitted it names it, and says by when it must have ended."""
+        self.target, self.job = replace(self.target, nodes=nodes), night or "joined"
+        if until_epoch:
+            self.until = min(self.until, time.monotonic() + until_epoch - time.time())
 
 
 @dataclass(frozen=True)

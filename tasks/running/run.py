@@ -15,6 +15,7 @@ from typing import Any
 from opledger.collectors.launch.attempt import Attempt
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
+from opledger.core.finding import Finding
 from opledger.core.hardware import Peak
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.method import settings_of
@@ -123,7 +124,39 @@ class Run:
 
     def _keep(self, attempt: Attempt) -> None:
         by_slowest_rank = attempt.case_id in self._by_slowest_rank
-        self.attempts[attempt.case_id].append(replace(attempt, by_slowest_rank=by_slowest_rank))
+        self.attempts[attempt.case_id].append(self._undisturbed(replace(attempt, by_slowest_rank=by_slowest_rank)))
+
+    def note_devices(self, since_ns: int, findings: Sequence[Finding], clocks_mhz: Mapping[str, int]) -> None:
+        """Keeps what the devices showed after measuring. The times that a faulty one took since then are void."""
+        if clocks_mhz:
+            seen = self.manifest.get("clocks_mhz", {})
+            both = {name: [*seen.get(name, ()), clock] for name, clock in clocks_mhz.items()}
+            self.note(clocks_mhz=seen | {name: [min(clocks), max(clocks)] for name, clocks in both.items()})
+        if findings:
+            self.directory.add_findings(replace(finding, severity="warning") for finding in findings)
+        if faults := {finding.place: finding.message for finding in findings if finding.severity == "error"}:
+            self.note(disturbances=[*self.manifest.get("disturbances", ()), [since_ns, time.time_ns(), faults]])
+            for attempts in self.attempts.values():
+                attempts[:] = map(self._undisturbed, attempts)
+
+    def _undisturbed(self, attempt: Attempt) -> Attempt:
+        """The attempt, or a failed one in its place if it was timed on a device that was then found faulty."""
+        for since_ns, until_ns, faults in self.manifest.get("disturbances", ()):
+            if attempt.status == "ok" and since_ns <= attempt.at_ns <= until_ns:
+                # A fault may be about a whole host.
+                places = (place for device in attempt.place.split() for place in (device, device.rpartition(":")[0]))
+                if place := next((each for each in places if each in faults), None):
+                    reason = f"just after it was timed, {place}: {faults[place]}"
+                    return replace(attempt, status="missing", reason=reason, retry=True, rank_samples_us=[])
+        return attempt
+
+    def place_on(self, site: ProbedCluster) -> None:
+        """Takes note of the devices that the run has now. Hosts get lost, and a resumed job may have other nodes."""
+        present = {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost}
+        if present.keys() - self.manifest["devices"].keys():
+            self.note(devices=self.manifest["devices"] | present)
+        self.context.ranks = self.manifest["devices"]
+        self.context.lost = set(self.context.ranks.values()) - set(present.values())
 
     def show_progress(self) -> None:
         log.debug("measuring", extra={"progress": (len(self.attempts), self.manifest["runnable"])})
@@ -151,7 +184,7 @@ class Run:
         """Moves cases from the reserve to the plan."""
         self.planned += cases
         self.directory.write("plan", [planned.to_json() for planned in self.planned])
-        self._note(
+        self.note(
             runnable=sum(not planned.skip for planned in self.planned),
             already_measured=sum(planned.need == "fresh" for planned in self.reserve.values()),
         )
@@ -164,9 +197,10 @@ class Run:
             yield stopwatch
         finally:
             totals = stopwatch.totals().items()
-            self._note(**{name: round(self.manifest.get(name, 0) + seconds, 3) for name, seconds in totals})
+            self.note(**{name: round(self.manifest.get(name, 0) + seconds, 3) for name, seconds in totals})
 
-    def _note(self, **changes: Any) -> None:
+    def note(self, **changes: Any) -> None:
+        """Changes keys of the manifest."""
         self.manifest |= changes
         self.directory.update_manifest(**changes)
 
@@ -196,7 +230,7 @@ class Run:
             if slow := review.slow():
                 self.directory.add_findings(slow.values())
                 (self.context.slow_groups if ranks else self.context.slow_cards).extend(slow)
-                self._note(slow_cards=self.context.slow_cards, slow_groups=self.context.slow_groups)
+                self.note(slow_cards=self.context.slow_cards, slow_groups=self.context.slow_groups)
         late, widened = time.monotonic() >= until, {planned.case.id for planned in cases if planned.need == "widened"}
         return [
             _deferred(each, each.case.id in widened)

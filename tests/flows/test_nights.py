@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import sys
+import time
 from importlib.resources import files
 from pathlib import Path
 
@@ -126,7 +128,7 @@ def team(started):
     for name in ("server", *POOLS):
         started.start(name)
     yield started
-    # What a failed test leaves would hold the next one's slots.
+    # What a failed test leaves would keep the next one from its turn.
     started.open_gates()
     for run in started.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}):
         started.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
@@ -158,18 +160,37 @@ def test_prefect_deploys_the_example_and_opledger_removes_what_its_configuration
     assert {pool["name"] for pool in team.post("/work_pools/filter")} == {*POOLS, "opledger-a2"}
     assert team.deployment("opledger-nightly/nightly")["schedules"] == []
     again = team.deployment("opledger-collect/alpha")
-    assert (again["id"], again["global_concurrency_limit"]["limit"]) == (ours["id"], 1)
+    assert again["id"] == ours["id"]
+
+
+def test_deploying_again_takes_away_the_limit_of_an_earlier_release(started):
+    name = "opledger-collect/alpha"
+    started.http.patch(f"/deployments/{started.deployment(name)['id']}", json={"concurrency_limit": 1})
+    assert started.deployment(name)["global_concurrency_limit"]
+    started.deploy()
+    assert started.deployment(name)["global_concurrency_limit"] is None
+
+
+def test_a_night_that_is_hours_late_is_skipped_and_announced(team):
+    due = (pd.Timestamp.now("UTC") - pd.Timedelta(hours=8)).isoformat()
+    state = {"type": "SCHEDULED", "state_details": {"scheduled_time": due}}
+    night = team.post(f"/deployments/{team.deployment('opledger-nightly/nightly')['id']}/create_flow_run", state=state)
+    assert "it began 8.0 h late" in team.ending(night)["message"]
+    assert (team.event(night)["event"], team.children(night, "alpha")) == ("opledger.night.failed", [])
 
 
 def test_a_schedule_fires_by_itself_collects_both_clusters_and_never_overlaps(team):
     # A sixth field gives seconds, so a second night is due while the first one runs.
-    team.configure([add(11), add(12)], cron="* * * * * */5", alpha={"stacks": [{"stack": ALPHA}, {"stack": ALPHA_TOO}]})
+    team.configure(
+        [add(11), add(12)], cron="* * * * * */15", alpha={"stacks": [{"stack": ALPHA}, {"stack": ALPHA_TOO}]}
+    )
     team.deploy()
     name = "opledger-nightly/nightly"
     eventually(lambda: any(run["state_type"] == "CANCELLED" for run in team.runs(name)), "a second night")
     deployment = team.deployment(name)
     team.http.delete(f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}").raise_for_status()
-    (night,) = (run for run in team.runs(name) if run["state_type"] != "CANCELLED")
+    eventually(lambda: len([run for run in team.runs(name) if not run["end_time"]]) == 1, "the others' cancellation")
+    (night,) = (run for run in team.runs(name) if not run["end_time"])
 
     ending = team.ending(night)
 
@@ -195,7 +216,8 @@ def test_a_parameter_of_the_wrong_type_is_refused(started):
     assert "operators" in answer.text
 
 
-def test_a_manual_trigger_does_one_cluster_and_a_server_restart_in_mid_run_costs_it_nothing(team):
+def test_a_manual_trigger_does_one_cluster_and_a_server_outage_in_mid_run_costs_it_nothing(team):
+    """OPLEDGER_TEST_OUTAGE_S makes the outage last so many seconds longer."""
     sizes = range(31, 35)
     team.configure([add(1)])
     suite = {"plugins": GATE, "operators": [add(30), *gates(sizes)]}
@@ -208,6 +230,7 @@ def test_a_manual_trigger_does_one_cluster_and_a_server_restart_in_mid_run_costs
     team.kill("server")
     moment = team.open_gates()
     eventually(lambda: team.objects("measurements/") and len(team.rows(*sizes)), "rows, while there is no server")
+    time.sleep(float(os.environ.get("OPLEDGER_TEST_OUTAGE_S", 0)))
     team.start("server")
 
     ending = team.ending(night)
@@ -216,7 +239,6 @@ def test_a_manual_trigger_does_one_cluster_and_a_server_restart_in_mid_run_costs
     assert_each_measured_once(team.rows(30, *sizes), cases=4, early=2, moment=moment)
     assert all(f'"{size}"' in team.published(BETA)["Gate.csv"] for size in sizes)
     assert_no_orphans(processes)
-    assert {limit["active_slots"] for limit in team.post("/v2/concurrency_limits/filter")} == {0}
 
 
 def test_a_cancelled_night_stops_its_cluster_and_keeps_what_was_finished(team):

@@ -1,6 +1,9 @@
+import os
 import socket
 import subprocess
+import sys
 
+import httpx
 import psutil
 import pytest
 from prefect_site import Api, eventually, free_port
@@ -42,3 +45,26 @@ def test_one_command_serves_the_schedule_behind_a_password_and_leaves_no_process
             serve.terminate()
     assert (serve.returncode, living(processes)) == (0, [])
     assert (home / "password").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(bool(os.environ.get("OPLEDGER_TEST_PREFECT_URL")), reason="the embedded server is not in use")
+def test_the_embedded_server_refuses_other_local_users(prefect):
+    assert httpx.post(f"{prefect}/flow_runs/filter").status_code == 401
+
+
+def test_serve_keeps_to_its_own_database_and_sends_nothing_to_a_proxy(tmp_path):
+    program = """
+import pathlib, urllib.request
+from opledger.flows.serve import Services
+Services(pathlib.Path("home").absolute(), 1)
+from prefect.settings import get_current_settings
+print(get_current_settings().server.database.connection_url.get_secret_value())
+print(*map(urllib.request.proxy_bypass, ("127.0.0.1", "inner", "outer")))
+"""
+    theirs = dict.fromkeys(
+        ("PREFECT_SERVER_DATABASE_CONNECTION_URL", "PREFECT_API_DATABASE_CONNECTION_URL"),
+        "sqlite+aiosqlite:///theirs.db",
+    )
+    env = os.environ | theirs | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "inner", "NO_PROXY": ""}
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [f"sqlite+aiosqlite:///{tmp_path}/home/prefect.db", "True True False"]

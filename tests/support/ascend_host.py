@@ -1,6 +1,7 @@
 """An Ascend host made of stand-ins, for the worker to find through its environment."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def npu_smi(health=("OK", "OK"), users=()):
     return "\n".join([*lines, _RULE, ""])
 
 
-def ascend_cluster(directory, table=None, msprof=True, **env):
+def ascend_cluster(directory, table=None, msprof=True, vllm_ascend="0.15.0", **env):
     """The configuration of a cluster whose programs and fault files are in `directory`."""
     (directory / "npu-smi.txt").write_text(table or npu_smi())
     programs = {"npu-smi": f"cat {directory}/npu-smi.txt"}
@@ -29,7 +30,9 @@ def ascend_cluster(directory, table=None, msprof=True, **env):
         (directory / name).write_text(f"#!/bin/sh\n{command}\n")
         (directory / name).chmod(0o755)
     (directory / "vllm_ascend-0.15.0.dist-info").mkdir()
-    (directory / "vllm_ascend-0.15.0.dist-info/METADATA").write_text("Name: vllm-ascend\nVersion: 0.15.0\n")
+    (directory / "vllm_ascend-0.15.0.dist-info/METADATA").write_text(f"Name: vllm-ascend\nVersion: {vllm_ascend}\n")
+    (directory / "vllm_ascend/_cann_ops_custom/vendors/vllm-ascend").mkdir(parents=True)
+    shutil.copy(_HERE / "stand_ins/vllm_ascend_utils.py", directory / "vllm_ascend/utils.py")
     paths = (_HERE / "stand_ins", _HERE, directory)
     own = {"PATH": f"{directory}:{os.environ['PATH']}", "PYTHONPATH": ":".join(map(str, paths))}
     return {"env": own | {"STAND_IN_FAULTS": str(directory)} | env}

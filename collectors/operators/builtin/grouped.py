@@ -31,7 +31,14 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.builtin.elementwise import gated
-from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION, float_output, int8_product
+from opledger.collectors.operators.builtin.matmul import (
+    INT8_DEVIATION,
+    float_output,
+    int8_operand,
+    int8_product,
+    int8_rows,
+    last_axes_limit,
+)
 from opledger.collectors.operators.builtin.quantise import as_int8_by_token, to_int8_by_token
 from opledger.collectors.operators.tokens import TokenAxes
 from opledger.core.tensors import NZ
@@ -80,6 +87,7 @@ class GroupedMatmul(Operator):
         "tensor_cast.grouped_matmul_mxfp4.default",
     )
     ascend = Reference("torch_npu.npu_grouped_matmul", ("aclnnGroupedMatmulV4", "aclnnGroupedMatmulV5"))
+    version = 2
     takes_empty_inputs = True
     stacked_slots: tuple[str, ...] = ("x", "weight", "-", "scale", "-", "-", "-", "group list", "token scale")
 
@@ -108,6 +116,10 @@ class GroupedMatmul(Operator):
         dtype = float_output(case) if groups.x.dtype == "int8" else groups.x.dtype
         return [TensorSpec((groups.x.shape[0], groups.width), dtype)]
 
+    def ascend_limit(self, case: Case) -> str:
+        groups = self.groups(case)
+        return last_axes_limit(groups.x, groups.weight)
+
     def token_axes(self, case: Case) -> TokenAxes:
         return {}
 
@@ -134,8 +146,9 @@ class GroupedMatmul(Operator):
         spans = self.groups(case).spans
         if scale is None:
             return lambda: torch.cat([x[rows] @ weight[expert] for expert, rows in spans])
-        scale, token_scale = scale.float(), token_scale[:, None]
-        return lambda: token_scale * torch.cat([int8_product(x[rows], weight[at]) * scale[at] for at, rows in spans])
+        scale, token_scale, weight = scale.float(), token_scale[:, None], int8_operand(weight)
+        experts = [((int8_rows(x[rows]), weight[at], len(x[rows])), scale[at]) for at, rows in spans]
+        return lambda: token_scale * torch.cat([int8_product(*operands) * own for operands, own in experts])
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         product, dtype = self.product(case, tensors), torch_dtype(case.outputs[0].dtype)

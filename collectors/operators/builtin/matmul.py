@@ -37,14 +37,25 @@ def product_width(x: TensorSpec, weight: TensorSpec) -> int:
     return rows if columns == depth else columns
 
 
-def int8_product(x: Tensor, weight: Tensor) -> Tensor:
-    """(M, K) x (K, N) in int32."""
-    if not x.is_cuda:
-        return torch._int_mm(x, weight)
-    if any(size % 8 for size in weight.shape):
+def int8_operand(weight: Tensor) -> Tensor:
+    """A (..., K, N) weight laid out column by column, which is the fast way for `int8_product`."""
+    if weight.is_cuda and any(size % 8 for size in weight.shape[-2:]):
         raise NotImplementedError("torch's int8 product on CUDA needs K and N to be multiples of 8")
-    rows = len(x)  # It also needs more than 16 rows.
-    return torch._int_mm(x if rows > 16 else torch.nn.functional.pad(x, (0, 0, 0, 17 - rows)), weight)[:rows]
+    return weight.mT.contiguous().mT
+
+
+def int8_rows(x: Tensor) -> Tensor:
+    """An (M, K) activation with enough rows for `int8_product`. On CUDA that is more than 16."""
+    return torch.nn.functional.pad(x, (0, 0, 0, 17 - len(x))) if x.is_cuda and len(x) <= 16 else x
+
+
+def int8_product(x: Tensor, weight: Tensor, rows: int) -> Tensor:
+    """The first `rows` of (M, K) x (K, N) in int32, for operands that the two functions above have prepared."""
+    return torch._int_mm(x, weight)[:rows]
+
+
+def last_axes_limit(*specs: TensorSpec) -> str:
+    return "last axes below 65,536" if any(spec.logical_shape[-1] >= 2**16 for spec in specs) else ""
 
 
 def float_output(case: Case) -> str:
@@ -185,6 +196,7 @@ class QuantBatchMatmulV3(Operator):
 
     kernel_type = "QuantBatchMatmulV3"
     ascend = Reference("torch_npu.npu_quant_matmul", ("aclnnQuantMatmulV4", "aclnnQuantMatmulWeightNz"))
+    version = 2
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         require(len(case.inputs) >= 3, "takes the inputs x; weight; scale; optional bias; optional token scale")
@@ -199,6 +211,9 @@ class QuantBatchMatmulV3(Operator):
             if not extra.absent:
                 expect(extra, *(("the bias", (width,)) if extra.dtype == "int32" else ("the token scale", (rows,))))
         return [TensorSpec((rows, width), float_output(case))]
+
+    def ascend_limit(self, case: Case) -> str:
+        return last_axes_limit(*case.inputs[:2])
 
     def token_axes(self, case: Case) -> TokenAxes:
         # Slot 5 is the scale for each token.
@@ -223,9 +238,10 @@ class QuantBatchMatmulV3(Operator):
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         x, weight, scale, bias, token_scale = tensors
         dtype = torch_dtype(case.outputs[0].dtype)
+        operands = int8_rows(x), int8_operand(weight), len(x)
 
         def call() -> Tensor:
-            total = int8_product(x, weight)
+            total = int8_product(*operands)
             scaled: Tensor = (total if bias is None else total + bias) * scale.float()
             return (scaled if token_scale is None else scaled.mul_(token_scale[:, None])).to(dtype)
 

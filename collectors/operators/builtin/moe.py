@@ -1,6 +1,8 @@
 """Routing tokens to experts and back."""
 
-from collections.abc import Mapping, Sequence
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opledger.collectors.operators import (
@@ -26,7 +28,7 @@ from opledger.collectors.operators.builtin.indexing import INDEX_DTYPES
 from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION
 from opledger.collectors.operators.builtin.reduction import count_attribute, few_rows, largest, softmax
 from opledger.collectors.operators.tokens import TokenAxes
-from opledger.collectors.operators.vllm_ascend import custom_operator, with_argument
+from opledger.collectors.operators.vllm_ascend import bound, custom_operator
 from opledger.core.tensors import FLOATS, HOLE, NZ
 
 # A row does not say how many experts there are. This is DeepSeek-V3's number.
@@ -173,6 +175,7 @@ class DispatchFFNCombine(Operator):
 
     kernel_type = "DispatchFFNCombine"
     ascend = Reference("torch.ops._C_ascend.dispatch_ffn_combine", ("aclnnDispatchFFNCombine",))
+    built_for = "A3"
 
     def attributes(self, case: Case) -> Mapping[str, Any]:
         attrs = integer_attributes(case, ep_size=None)
@@ -225,13 +228,18 @@ class DispatchFFNCombine(Operator):
         return [make.normal(x), *weights, ids, *scales, make.uniform(probabilities, 0.05, 0.25)]
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
-        kernel = with_argument(custom_operator("dispatch_ffn_combine"), "expert_token_nums")
+        kernel, needed_mib = custom_operator("dispatch_ffn_combine"), hccl_buffer_mib([case])
+        if (set_mib := os.environ.get("HCCL_BUFFSIZE", "")).isdigit() and int(set_mib) < needed_mib:
+            raise NotImplementedError(f"needs an HCCL_BUFFSIZE of {needed_mib}, and it is set to {set_mib}")
         x, first, second, experts, first_scale, second_scale, probabilities = tensors
         world: Any = torch.distributed.group.WORLD
         group = world._get_backend(torch.device("npu")).get_hccl_comm_name(torch.distributed.get_rank())
-        arguments = (x, [first], [second], experts, [first_scale], [second_scale], probabilities, group, _MAX_RECEIVED)
-        output, counts = torch.empty_like(x), experts.new_zeros(len(first))
-        return lambda: kernel(*arguments, output, counts)
+        needed = {"x": x, "weight1": [first], "weight2": [second], "expert_idx": experts, "probs": probabilities}
+        needed |= {"scale1": [first_scale], "scale2": [second_scale], "group": group, "max_output_size": _MAX_RECEIVED}
+        needed |= {"out": torch.empty_like(x), "expert_token_nums": experts.new_zeros(len(first))}
+        # From 0.19 it also takes biases, which only int4 weights use.
+        arguments = bound(kernel, needed, {name: [torch.empty(0)] for name in ("bias1", "bias2")})
+        return lambda: kernel(**arguments)
 
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
         x, first, second, experts, first_scale, second_scale, probabilities = tensors
@@ -258,3 +266,10 @@ class DispatchFFNCombine(Operator):
         x, first, second, experts = case.inputs[:4]
         local = first.shape[0]
         return 2 * x.nbytes + (first.nbytes + second.nbytes) // local * min(local, experts.numel)
+
+
+def hccl_buffer_mib(cases: Iterable[Case]) -> int:
+    """The least HCCL_BUFFSIZE for these cases. DispatchFFNCombine keeps three copies of the routed tokens in it."""
+    fused = (case.inputs for case in cases if case.kernel_type == DispatchFFNCombine.kernel_type)
+    routed = (TensorSpec((experts.numel, x.shape[1]), weight.dtype) for x, weight, _, experts, *_ in fused)
+    return max((math.ceil(3 * tokens.nbytes / 2**20) + 10 for tokens in routed), default=0)

@@ -24,7 +24,7 @@ from opledger.collectors.operators import (
 )
 from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
 from opledger.collectors.operators.tokens import TokenAxes
-from opledger.collectors.operators.vllm_ascend import triton_module, with_argument
+from opledger.collectors.operators.vllm_ascend import bound, triton_module
 from opledger.core.tensors import FLOATS
 
 
@@ -201,7 +201,7 @@ class SplitQkvRmsNormRope(Operator):
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         triton_module("linearnorm.split_qkv_rmsnorm_rope")  # Importing it registers the operator.
-        kernel = with_argument(torch.ops.vllm.qkv_rmsnorm_rope, "positions")
+        kernel = torch.ops.vllm.qkv_rmsnorm_rope
         names = ("input", "cos_sin_cache", "positions", "q_weight", "k_weight")
         arguments = dict(zip(names, tensors, strict=True)) | {
             "q_hidden_size": case.outputs[0].shape[1],
@@ -209,7 +209,8 @@ class SplitQkvRmsNormRope(Operator):
             "head_dim": case.inputs[1].shape[1],
             "eps": EPSILON,
         }
-        return lambda: kernel(**arguments)
+        keywords = bound(kernel, arguments, {})
+        return lambda: kernel(**keywords)
 
     def reference(self, case: Case, tensors: list[Any], pick: Picker) -> Sequence[Expected]:
         qkv, table, positions, *gammas = tensors

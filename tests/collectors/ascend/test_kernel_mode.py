@@ -1,7 +1,7 @@
 """The whole flow on stand-ins for torch_npu, msprof and npu-smi. A kernel takes 1 us and 1 more per 1,000 elements."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,8 +12,12 @@ from hangs import clock_moved_by_hang
 from made_up import rows
 from runs import add, faulty, read_ledger, run_options
 
+from opledger.collectors.ascend.profiling import ProfiledJob, attributed
+from opledger.core.finding import Finding
 from opledger.flows import collect
 from opledger.tasks.running.request import Request
+
+NARROW_CACHE = "bf16[1,1,1,96]; bf16[64]; bf16[1,1,1,32]; bf16[1,1,1,32]; int64[1]; bf16[1,16,1,32]; bf16[1,16,1,64]"
 
 
 @dataclass
@@ -46,6 +50,8 @@ def operators(prefect, tmp_path_factory):
     cases = [add(1000), add(2000), add(3000), faulty("Segfault"), faulty("TwoKernels"), faulty("NoKernel")]
     cases += [{"kernel": "MatMulV2", "inputs": "bf16[16,100]; bf16[24,100]"}]
     cases += [{"kernel": "RmsNorm", "inputs": "bf16[9,1000]; bf16[1000]"}]
+    cases += [{"kernel": "AddRmsNormBias", "inputs": "bf16[2,64]; bf16[2,64]; bf16[64]"}]
+    cases += [{"kernel": "KvRmsNormRopeCache", "inputs": NARROW_CACHE}]
     return run(directory, cases, cache="cold")
 
 
@@ -64,6 +70,25 @@ def test_the_time_is_the_kernels_own_without_warm_up_flushes_or_markers(operator
     assert float(published["Average Duration(us)"]) == 11
     assert float(published["MicroBench aiv_time(us)"]) == 5.5
     assert published["Accelerator Core"] == "AI_VECTOR_CORE"
+
+
+def test_vllm_ascends_own_kernels_are_on_the_path_before_cann_loads(operators):
+    assert operators.row("AddRmsNormBias").status == "ok"
+
+
+def test_a_case_beyond_a_documented_limit_is_warned_of_and_its_failure_names_the_limit(operators):
+    warned = [each["place"] for each in operators.summary["findings"] if each["check"] == "ascend-limit"]
+    assert warned == ["KvRmsNormRopeCache"]
+    assert operators.row("KvRmsNormRopeCache").reason.endswith("only a latent width of 512 and a RoPE width of 64")
+
+
+@pytest.mark.parametrize("with_a_lost_case", [True, False])
+def test_an_error_in_the_profilers_log_voids_its_capture_whatever_else_failed(operators, with_a_lost_case):
+    job = ProfiledJob.load(min((operators.directory / "store/runs").glob("*/captures/*")))
+    job = replace(job, finished=True, attempts=job.attempts[: 3 if with_a_lost_case else 1])
+    lost_rows = [Finding("op-statistic", "error", "rows were lost")]
+    assert {each.status for each in attributed(job, [Finding("logs", "error", "[ERROR] mismatch")])} == {"missing"}
+    assert attributed(job, lost_rows)[0].status == ("ok" if with_a_lost_case else "missing")
 
 
 def test_a_call_of_several_kernels_is_their_sum(operators):
@@ -112,7 +137,7 @@ def test_the_kernel_that_really_ran_enters_the_mapping(operators):
 def test_times_can_be_derived_again_from_the_kept_captures(operators, opledger):
     result = opledger("derive", operators.summary["run_id"], "--store", operators.directory / "store", "--json")
     derived = [case for case in result.json["cases"] if case["derived_us"]]
-    assert len(derived) == operators.summary["cases"]["ok"] == 5
+    assert len(derived) == operators.summary["cases"]["ok"] == 6
     assert all(case["derived_us"] == case["ledger_us"] for case in derived)
 
 
@@ -140,6 +165,25 @@ def test_a_collective_counts_once_and_reports_each_calls_least_time(collectives)
     ]
 
 
+def test_collectives_run_in_the_mode_that_serving_uses_and_the_ledger_says_so(collectives):
+    assert json.loads((collectives.directory / "rank1.json").read_text())["HCCL_OP_EXPANSION_MODE"] == "AIV"
+    assert {json.loads(each)["HCCL_OP_EXPANSION_MODE"] for each in collectives.ledger.settings} == {"AIV"}
+
+
+def test_the_all_to_all_is_the_one_that_its_table_is_named_for(collectives):
+    assert collectives.row("hcom_alltoallv_", "1000").launched_kernels == "hcom_alltoallv_"
+
+
+@pytest.mark.services
+def test_a_group_that_cannot_connect_is_given_up_and_a_users_mode_is_kept(prefect, tmp_path):
+    env = {"STAND_IN_NO_ROUTE": "1", "HCCL_OP_EXPANSION_MODE": "AI_CPU"}
+    outcome = run(tmp_path, collectives=[{"ops": "all_reduce", "bytes": [2000, 4000, 8000, 16000]}], env=env)
+    assert all("could not start" in reason and "EI0006" in reason for reason in outcome.ledger.reason)
+    assert [call for call, _ in outcome.msprof_calls()].count("collect") == 2 * 2
+    assert json.loads((tmp_path / "rank0.json").read_text())["HCCL_OP_EXPANSION_MODE"] == "AI_CPU"
+    assert {json.loads(each)["HCCL_OP_EXPANSION_MODE"] for each in outcome.ledger.settings} == {"AI_CPU"}
+
+
 def test_a_taken_hccl_port_is_given_up_for_another(collectives):
     taken, *_, last = (collectives.directory / "ports").read_text().split()
     assert taken != last
@@ -159,7 +203,7 @@ def test_torch_npus_profiler_is_an_alternative_that_never_runs_under_msprof(pref
     assert not (tmp_path / "calls").exists()
 
 
-def test_event_mode_times_fractal_weights_without_a_profiler(prefect, tmp_path):
+def test_event_mode_times_fractal_weights_without_a_profiler_or_launch_gaps(prefect, tmp_path):
     row = run(tmp_path, [{"kernel": "MatMulV2", "inputs": "bf16[16,64]; bf16[32,64]:nz"}], mode="event").row("MatMulV2")
-    assert (row.timing, row.median_us, row.input_formats) == ("event", 250, "ND;FRACTAL_NZ")
+    assert (row.timing, row.median_us, row.input_formats) == ("event", pytest.approx(4.072), "ND;FRACTAL_NZ")
     assert not (tmp_path / "calls").exists()

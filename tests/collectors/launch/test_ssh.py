@@ -15,6 +15,8 @@ from made_up import rows
 from processes import living, wait_for
 from runs import COMMAND, add, faulty, read_ledger, run_options, waiting_ranks
 
+from opledger.collectors.launch.hosts import Host, HostConnections
+
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = [pytest.mark.services, pytest.mark.skipif(not SSHD, reason="sshd is not installed")]
 REDUCTION = {"ops": "all_reduce", "bytes": 4096, "ranks": 2}
@@ -22,7 +24,7 @@ REDUCTION = {"ops": "all_reduce", "bytes": 4096, "ranks": 2}
 
 @pytest.fixture(scope="module")
 def ssh_config(tmp_path_factory):
-    """node1 and node2 answer. Nothing listens for `down`."""
+    """Every name answers but `down`, for which nothing listens. A login is dropped while another is under way."""
     home = tmp_path_factory.mktemp("ssh")
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / key], check=True)
@@ -31,7 +33,9 @@ def ssh_config(tmp_path_factory):
     if os.geteuid() == 0:
         Path("/run/sshd").mkdir(exist_ok=True)
     settings = [f"ListenAddress 127.0.0.1:{port}", f"HostKey {home}/host", f"AuthorizedKeysFile {home}/user.pub"]
-    (home / "sshd_config").write_text("\n".join([*settings, "StrictModes no", f"PidFile {home}/pid", ""]))
+    (home / "sshd_config").write_text(
+        "\n".join([*settings, "StrictModes no", "MaxStartups 1", f"PidFile {home}/pid", ""])
+    )
     with socket.socket() as silent, subprocess.Popen([SSHD, "-D", "-f", home / "sshd_config"]) as sshd:
         silent.bind(("127.0.0.1", 0))
         (home / "config").write_text(
@@ -55,7 +59,7 @@ def cluster(ssh_config, cues, *hosts):
         "prefix": prefix,
         "device": "cpu",
         "devices": [0, 1],
-        "env": {"GLOO_SOCKET_IFNAME": "lo", "CUES": str(cues)},
+        "env": {"CUES": str(cues)},
     }
 
 
@@ -95,3 +99,15 @@ def test_a_death_fails_the_group_and_leaves_no_process_on_any_host(prefect, ssh_
     if victim != "supervisor":
         assert json.loads(output)["cases"] == {"ok": 0, "crashed": 1}
         assert read_ledger(tmp_path).reason[0].startswith({"rank": "rank 1: killed", "host": "lost host node2"}[victim])
+
+
+def test_logins_that_a_busy_sshd_drops_are_repeated(ssh_config):
+    hosts = [Host(f"node{at}", sys.executable, ("ssh", "-F", str(ssh_config), f"node{at}")) for at in range(12)]
+    with HostConnections(hosts) as connections:
+        assert [connections.lost(host) for host in hosts] == [""] * 12
+
+
+@pytest.mark.skipif(not shutil.which("tcsh"), reason="tcsh is not installed")
+def test_a_host_whose_login_shell_is_tcsh_is_reached():
+    with HostConnections([host := Host("node", sys.executable, ("tcsh", "-c"))]) as connections:
+        assert connections.lost(host) == ""

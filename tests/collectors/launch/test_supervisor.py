@@ -18,6 +18,8 @@ EVENTS = {
     "result": {"event": "result", "status": "ok"},
     "done": {"event": "done"},
     "exit": {"event": "exit", "code": 0, "log": ""},
+    "refused": {"event": "exit", "code": 1, "log": "RuntimeError: Connection refused"},
+    "stopped": {"event": "exit", "code": -9, "log": "", "stopped": True},
     "crash": {"event": "exit", "code": -11, "log": ""},
 }
 
@@ -46,7 +48,7 @@ class ScriptedWorkers:
 
     def kill(self, host, name, pid=None):
         self.killed_at.append(self.now)
-        self._due.append((self.now, name, "exit"))
+        self._due.append((self.now, name, "stopped"))
 
     def next_event(self, timeout_s):
         assert self.now < 10_000, "the supervisor would wait for ever"
@@ -66,10 +68,11 @@ def supervise(tmp_path):
     (target,) = Configuration.load(tmp_path / "config.yaml").targets
     settings = worker_settings(ProbedCluster(target, assumed_shape(target), {}, {}))
 
-    def run(lanes, *scripts):
+    def run(lanes, *scripts, slots=None):
         workers, attempts = ScriptedWorkers(scripts), []
         supervisor = Supervisor(workers, settings, tmp_path, attempts.append, clock=lambda: workers.now)
-        supervisor.run([Lane([Slot(HOST, index, f"cpu{index}")], cases) for index, cases in enumerate(lanes)])
+        slots = slots or [[Slot(HOST, index, f"cpu{index}")] for index in range(len(lanes))]
+        supervisor.run(list(map(Lane, slots, lanes)))
         return supervisor, workers, [(attempt.status, attempt.reason) for attempt in attempts]
 
     return run
@@ -105,3 +108,15 @@ def test_a_restart_counts_as_starting_unless_another_lane_is_measuring(supervise
     beside, _, _ = supervise([[FIRST, SECOND], [FIRST]], crashing, one_case(4, 15), one_case(3, 2))
     assert [status for status, _ in attempts] == ["crashed", "ok"]
     assert (alone.starting_seconds, beside.starting_seconds) == (4 + 3, 4)
+
+
+def test_a_rank_that_was_stopped_for_anothers_failure_is_not_blamed(supervise):
+    pair = [[Slot(HOST, index, f"cpu{index}") for index in range(2)]]
+    _, _, attempts = supervise([[FIRST]], *[{}, {3: "refused"}] * 2, slots=pair)
+    assert attempts == [("crashed", "the worker could not start: rank 1: RuntimeError: Connection refused")]
+
+
+def test_hosts_that_are_one_machine_take_turns_on_a_device(supervise):
+    same = [[Slot(Host(name, "python"), 0, "cpu0", "one machine")] for name in "ab"]
+    _, workers, _ = supervise([[FIRST], [SECOND]], one_case(4, 10), one_case(4, 10), slots=same)
+    assert workers.now >= 2 * 17

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -58,3 +59,19 @@ def test_torch_npu_alone_never_stands_in_for_a_kernel_of_vllm_ascend(report):
     outcomes = zip(VALID, report["samples"], strict=True)
     refused = {case.kernel_type for case, outcome in outcomes if "comes with vllm-ascend" in outcome.get("error", "")}
     assert refused == FROM_VLLM_ASCEND
+
+
+def test_the_wheels_own_error_tells_that_atb_is_missing(tmp_path):
+    python = os.environ.get("OPLEDGER_TEST_TORCH_NPU_PYTHON") or pytest.skip("there is no environment with torch_npu")
+    (tmp_path / "worker.pyz").write_bytes(bundle())
+    shutil.copytree(Path(python).with_name("absent-cann"), tmp_path / "cann")
+    program = "from opledger.collectors.devices.npu import atb_fault; print(repr(atb_fault()))"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "worker.pyz"), "LD_LIBRARY_PATH": str(tmp_path / "cann")}
+
+    def fault():
+        command = [Path(python).parent / "bin/python", "-c", program]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+    assert fault().splitlines()[-1] == "''"
+    (tmp_path / "cann/libatb.so").unlink()
+    assert "libatb.so" in fault()

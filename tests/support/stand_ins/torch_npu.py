@@ -1,8 +1,9 @@
 """A stand-in for torch_npu that computes on the CPU and logs launches for the msprof stand-in. Its times are made up.
 
-$STAND_IN_LAUNCHES is the log. A kernel takes a microsecond and one more for each 1,000 input elements; on rank 1 a
-collective takes twice that. There, one of 666 bytes also gives a wrong value, and one of 404 bytes stalls, after
-creating $STAND_IN_FAULTS/stalled.
+$STAND_IN_LAUNCHES is the log. A kernel takes a microsecond and one more for each 1,000 input elements, and the host
+takes 40 to launch it. Rank 1 waits as long again in each collective. There, one of 666 bytes also gives a wrong value,
+and one of 404 bytes stalls, after creating $STAND_IN_FAULTS/stalled. With $STAND_IN_NO_ROUTE no collective connects,
+and with $STAND_IN_NO_ATB that library does not load.
 """
 
 import json
@@ -20,12 +21,21 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __version__ = "2.9.0"
 
 _KERNELS = {"mm": "MatMulV3", "sum": "ReduceSum", "copy_": "TensorMove"}
+_LAUNCH_US = 40
+# The host's time, and the time at which the stream will have run all that is queued.
+_clock = SimpleNamespace(host=0.0, device=0.0)
+# The tensors in FRACTAL_NZ, by the address of their storage.
+_tiled = {}
+# CANN reads it once, when it is loaded.
+CUSTOM_OPP_PATH = os.environ.get("ASCEND_CUSTOM_OPP_PATH", "")
 
 
 def _log(kernel, tensors, slowness=1):
+    microseconds = slowness * (1 + sum(tensor.numel() for tensor in tensors) / 1000)
+    _clock.host += _LAUNCH_US
+    _clock.device = max(_clock.device, _clock.host) + microseconds
     if path := os.environ.get("STAND_IN_LAUNCHES"):
         shapes = ";".join(",".join(map(str, tensor.shape)) for tensor in tensors)
-        microseconds = slowness * (1 + sum(tensor.numel() for tensor in tensors) / 1000)
         with Path(path).open("a") as file:
             file.write(json.dumps([kernel, microseconds, shapes]) + "\n")
 
@@ -40,17 +50,28 @@ class _Launches(TorchDispatchMode):
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if func.namespace == "aten" and not func.is_view and tensors:
             name = func.overloadpacket.__name__
+            if name == "index_select" and get_npu_format(tensors[0]) == 29:
+                raise RuntimeError("index_select does not take an internal format on this chip")
             _log(_KERNELS.get(name, name.title()), tensors)
+            if name == "mm" and "out" in (kwargs or {}):
+                # This one only keeps the stream busy.
+                return kwargs["out"]
         return func(*args, **kwargs or {})
 
 
 def _collective(name, kernel):
     real = getattr(dist, name)
 
-    def launch(*tensors, **options):
-        _log(kernel, tensors[-1:], slowness=1 + dist.get_rank())
+    def launch(*arguments, **options):
+        # HCCL connects in the first call.
+        if "STAND_IN_NO_ROUTE" in os.environ:
+            raise RuntimeError("EI0006: Getting socket times out.")
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        # An all-to-all is the one with variable sizes only if it is given them.
+        name = kernel if arguments[2:] else kernel.replace("alltoallv", "alltoall")
+        _log(name, tensors[-1:], slowness=1 + dist.get_rank())
         with _disable_current_modes():
-            real(*tensors, **options)
+            real(*arguments, **options)
             if dist.get_rank() == 1 and tensors[0].nbytes == 666:
                 tensors[0][-1] += 1
             if dist.get_rank() == 1 and tensors[0].nbytes == 404:
@@ -62,6 +83,7 @@ def _collective(name, kernel):
 
 def _init_process_group(backend, real=dist.init_process_group, **options):
     assert backend == "hccl"
+    Path(os.environ["STAND_IN_FAULTS"], f"rank{options['rank']}.json").write_text(json.dumps(dict(os.environ)))
     if ports := os.environ.get("STAND_IN_TAKEN_PORTS"):
         with Path(ports).open("a+") as file:
             print(os.environ["HCCL_IF_BASE_PORT"], file=file)
@@ -76,10 +98,20 @@ class _Event:
         assert enable_timing
 
     def record(self):
-        pass
+        self.us = max(_clock.host, _clock.device)
 
     def elapsed_time(self, end):
-        return 0.25
+        return (end.us - self.us) / 1000
+
+
+def _synchronize():
+    _clock.host = max(_clock.host, _clock.device)
+
+
+def _npu_reshape_and_cache(**tensors):
+    if "STAND_IN_NO_ATB" in os.environ:
+        raise OSError(None, "Please run 'source set_env.sh'") from OSError("libatb.so: cannot open shared object file")
+    raise RuntimeError("the stand-in has no kernel of ATB")
 
 
 def npu_rms_norm(x, gamma, epsilon):
@@ -89,12 +121,13 @@ def npu_rms_norm(x, gamma, epsilon):
 
 
 def npu_format_cast(tensor, layout):
-    tensor.stand_in_format = layout if npu.config.allow_internal_format else 2
+    if layout == 29 and npu.config.allow_internal_format:
+        _tiled[tensor.untyped_storage().data_ptr()] = tensor
     return tensor
 
 
 def get_npu_format(tensor):
-    return getattr(tensor, "stand_in_format", 2)
+    return 29 if tensor.untyped_storage().data_ptr() in _tiled else 2
 
 
 @contextmanager
@@ -110,6 +143,7 @@ def _profile(activities, on_trace_ready, experimental_config):
 
 
 torch.Tensor.npu = lambda self, index: self
+torch.Tensor.cpu = lambda self: self.clone() if get_npu_format(self) == 29 else self
 dist.init_process_group = _init_process_group
 _collective("all_reduce", "hcom_allReduce_")
 _collective("all_to_all_single", "hcom_alltoallv_")
@@ -123,7 +157,7 @@ npu = SimpleNamespace(
     config=SimpleNamespace(allow_internal_format=False),
     set_device=lambda index: _Launches().__enter__(),
     set_compile_mode=lambda jit_compile: None,
-    synchronize=lambda: None,
+    synchronize=_synchronize,
     empty_cache=lambda: None,
     Event=_Event,
 )

@@ -1,8 +1,13 @@
+import pkgutil
+import sys
+import zipfile
+
 import pytest
 from ascend_host import ascend_cluster, npu_smi
 from runs import add, run_options
 
 from opledger.collectors.ascend.npu_health import read_table
+from opledger.collectors.operators import builtin
 
 
 def doctor(opledger, directory, cluster):
@@ -19,10 +24,11 @@ def test_a_sound_host_is_described(opledger, tmp_path):
 
 def test_every_fault_is_reported_with_a_remedy(opledger, tmp_path):
     table = npu_smi(health=["Alarm", "OK"], users=[(1, 4242, "vllm")])
-    result = doctor(opledger, tmp_path, ascend_cluster(tmp_path, table, msprof=False))
+    result = doctor(opledger, tmp_path, ascend_cluster(tmp_path, table, msprof=False, STAND_IN_NO_ATB="1"))
     messages = {finding["check"]: finding["message"] for finding in result.json["findings"]}
     assert result.status == 1
     assert "set_env.sh" in messages["msprof"]
+    assert "libatb.so" in messages["atb"] and "nnal/atb/set_env.sh" in messages["atb"]
     assert messages["npu-health"].startswith("health is Alarm; see `npu-smi info -t health -i 0`")
     assert messages["npu-busy"].startswith("in use by process 4242 vllm; stop it")
 
@@ -69,3 +75,37 @@ def test_a_recorded_table_shows_its_warning(shared_data):
     table = (shared_data / "hosts/npu-smi-info-910b1.txt").read_text()
     assert ("npu-health", "error", "h:npu1") in checks(table, {1})
     assert ("npu-health", "warning", "h:npu1") in checks(table, {1}, tolerated=["Warning"])
+
+
+@pytest.mark.services
+def test_the_deep_mode_tries_every_family_of_kernels_and_the_collectives(opledger, tmp_path):
+    result = opledger("doctor", "--deep", "--json")
+    parts = result.json["clusters"][0]["parts"]
+    families = {module.name for module in pkgutil.iter_modules(builtin.__path__)} - {"overheads"}
+    assert parts == dict.fromkeys([*(f"kernels, {each}" for each in families), "collectives, 2 ranks in tier 0"], "ok")
+    assert (result.status, list(tmp_path.iterdir())) == (0, [])
+
+
+@pytest.mark.services
+def test_each_failing_part_has_a_remedy_and_the_archive_has_the_evidence_and_no_secret(opledger, tmp_path):
+    cluster = ascend_cluster(tmp_path, STAND_IN_NO_ATB="1", STAND_IN_NO_ROUTE="1", HF_TOKEN="hf_first")
+    cluster["prefix"] = ["env", "DB_PASSWORD=second-one"]
+    talk = (
+        'import os; print("with", os.environ["HF_TOKEN"], os.environ["DB_PASSWORD"], "API_KEY=third s3://a:fourth@b")'
+    )
+    with (tmp_path / "vllm_ascend/utils.py").open("a") as file:
+        file.write(f"{talk}\n")
+    cluster["python"] = sys.executable
+    result = opledger("doctor", *run_options(tmp_path, cluster=cluster)[:2], "--archive", "report.zip")
+    assert result.status == 1
+    for line in ("failed       ATB", "ok           profiler capture", "failed       collectives, 2 ranks in tier 2"):
+        assert line in result.out
+    assert "error [atb]" in result.out and "source nnal/atb/set_env.sh" in result.out
+    assert "EI0006: Getting socket times out.; check each host's `address`" in result.out
+    with zipfile.ZipFile(tmp_path / "report.zip") as archive:
+        names, content = archive.namelist(), b"".join(map(archive.read, archive.namelist()))
+    assert {"report.json", "test/manifest.json"} <= set(names) and any("op_summary" in name for name in names)
+    assert "report.json" in result.out
+    assert b"with ******** ********** API_KEY=***** s3://********@b" in content
+    assert not [secret for secret in (b"hf_first", b"second-one", b"third", b"fourth") if secret in content]
+    assert opledger("doctor", "--archive", "report.zip").status == 2

@@ -73,6 +73,7 @@ class FusedInferAttentionScore(Operator):
         "torch_npu.npu_fused_infer_attention_score",
         ("aclnnFusedInferAttentionScoreV2", "aclnnFusedInferAttentionScoreV3"),
     )
+    version = 2
 
     def attributes(self, case: Case) -> Mapping[str, Any]:
         require(len(case.inputs) >= 3, "takes the inputs query; key; value; optional query RoPE; optional key RoPE")
@@ -134,6 +135,17 @@ class FusedInferAttentionScore(Operator):
             expect(key_rope, "the key RoPE", (*key.shape[:-1], query_rope.shape[-1] * merged), query.dtype)
         return [TensorSpec((query.shape[1], query.shape[0], 1, dim), query.dtype) if latent else query]
 
+    def ascend_limit(self, case: Case) -> str:
+        attrs, dim = case.attrs, case.inputs[0].shape[-1]
+        latent = attrs["input_layout"] != "TND" or (dim == 512 and not case.inputs[QUERY_ROPE].absent)
+        if latent and dim != 512:
+            return "a latent head dimension of 512"
+        if not latent and dim not in (128, 192):
+            return "a head dimension of 128 or 192"
+        if attrs["block_size"] % 16 or attrs["block_size"] > 1024:
+            return "blocks in multiples of 16, up to 1,024"
+        return latent_heads_limit(attrs["num_heads"]) if latent else ""
+
     def distributed(self, case: Case, distribution: str) -> Case:
         """Spreads equal cached lengths evenly from half to one and a half times their mean, which is kept."""
         attrs = case.attrs
@@ -194,9 +206,24 @@ class FusedInferAttentionScore(Operator):
                 output[tokens] = torch.nn.functional.scaled_dot_product_attention(
                     query.transpose(1, 2), key, value, mask, is_causal=tokens.shape[1] == length, enable_gqa=True
                 ).transpose(1, 2)
-            return output.transpose(0, 1).unsqueeze(2) if tensors[0].ndim == 4 else output
+            return output
 
-        return call
+        def latent_call() -> Tensor:
+            """The heads that share a cache act as its queries. scaled_dot_product_attention would copy it for each."""
+            output, kv_heads = torch.empty_like(operands.query), operands.key.shape[2]
+            for tokens, blocks, length, _ in batches:
+                pairs = ((operands.query, operands.key), (operands.query_rope, operands.key_rope))
+                parts = [
+                    (query[tokens[:, 0]].unflatten(1, (kv_heads, -1)), key[blocks].flatten(1, 2)[:, :length])
+                    for query, key in pairs
+                    if query is not None and key is not None
+                ]
+                scores, *rope = (query * _key_width(case) ** -0.5 @ key.permute(0, 2, 3, 1) for query, key in parts)
+                weights = (scores.add_(*rope) if rope else scores).softmax(-1)
+                output[tokens[:, 0]] = (weights @ parts[0][1].transpose(1, 2)).flatten(1, 2)
+            return output.transpose(0, 1).unsqueeze(2)
+
+        return latent_call if tensors[0].ndim == 4 else call
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
         attrs, causal = case.attrs, case.attrs["input_layout"] == "TND"
@@ -252,6 +279,10 @@ class FusedInferAttentionScore(Operator):
         width = _key_width(case) + (0 if len(query.shape) == 4 else query.shape[-1])
         per_token = 2 * case.attrs["num_key_value_heads"] * width
         return int(2 * query.nbytes + sum(case.attrs["actual_seq_lengths_kv_values"]) * per_token)
+
+
+def latent_heads_limit(heads: int) -> str:
+    return "a number of heads that is a power of two, up to 128" if heads & (heads - 1) or heads > 128 else ""
 
 
 def _key_width(case: Case) -> int:

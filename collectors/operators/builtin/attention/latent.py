@@ -24,7 +24,7 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.builtin.indexing import cached
-from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION, int8_product
+from opledger.collectors.operators.builtin.matmul import INT8_DEVIATION, int8_operand, int8_product, int8_rows
 from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
 from opledger.collectors.operators.builtin.quantise import to_int8
 from opledger.collectors.operators.builtin.rope import cos_and_sin, deinterleaved, rotate_half, rotated
@@ -58,6 +58,10 @@ class KvRmsNormRopeCache(Operator):
         expect(latent_cache, "the latent cache", (*rope_cache.shape[:3], gamma.numel), kv.dtype)
         require(tokens <= rope_cache.numel // rope, f"the caches have only {rope_cache.numel // rope} slots")
         return [rope_cache, latent_cache, cos, TensorSpec((*leading, gamma.numel), kv.dtype)]
+
+    def ascend_limit(self, case: Case) -> str:
+        widths = case.inputs[1].numel, case.inputs[2].shape[-1]
+        return "" if widths == (_LATENT, _ROPE) else "a latent width of 512 and a RoPE width of 64"
 
     def token_axes(self, case: Case) -> TokenAxes:
         return {}
@@ -138,6 +142,7 @@ class MlaPreprocess(Operator):
 
     kernel_type = "mla_preprocess_0_mix_aic"
     ascend = Reference("torch.ops._C_ascend.mla_preprocess")
+    version = 2
 
     def attributes(self, case: Case) -> Mapping[str, Any]:
         require(len(case.inputs) in (1, len(_SLOT_NAMES)), "takes the input x, or the profiler's 22")
@@ -208,11 +213,12 @@ class MlaPreprocess(Operator):
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         t = SimpleNamespace(**dict(zip(_SLOT_NAMES, tensors, strict=True)))
-        down, up, positions, rank = _matrix(t.down), _matrix(t.up), t.positions.long(), len(t.query_gamma)
+        down, up = (int8_operand(_matrix(weight)) for weight in (t.down, t.up))
+        positions, rank = t.positions.long(), len(t.query_gamma)
 
         def call() -> tuple[Tensor, ...]:
             quantised = to_int8(t.x.float() / t.quant_scale0 + t.quant_offset0)
-            projected = ((int8_product(quantised, down) + t.bias0) * t.down_scale).to(t.x.dtype)
+            projected = ((int8_product(int8_rows(quantised), down, len(t.x)) + t.bias0) * t.down_scale).to(t.x.dtype)
             latent, key_rope, query = projected.split([_LATENT, _ROPE, rank], -1)
             t.latent_cache.flatten(0, 2).index_copy_(
                 0, positions, torch.rms_norm(latent, [_LATENT], t.kv_gamma, EPSILON)
@@ -220,7 +226,7 @@ class MlaPreprocess(Operator):
             t.rope_cache.flatten(0, 2).index_copy_(0, positions, rotate_half(key_rope, t.cos, t.sin))
             inner = torch.rms_norm(query, [rank], t.query_gamma, EPSILON) + t.query_beta
             quantised = to_int8(inner.float() / t.quant_scale1 + t.quant_offset1)
-            heads = ((int8_product(quantised, up) + t.bias1) * t.up_scale).to(t.x.dtype)
+            heads = ((int8_product(int8_rows(quantised), up, len(t.x)) + t.bias1) * t.up_scale).to(t.x.dtype)
             heads = heads.unflatten(1, (len(t.absorb), -1))
             absorbed = torch.bmm(heads[..., :-_ROPE].transpose(0, 1), t.absorb).transpose(0, 1).contiguous()
             query_rope = rotate_half(heads[..., -_ROPE:], t.cos[:, None], t.sin[:, None])

@@ -23,6 +23,7 @@ from opledger.collectors.operators import (
     torch,
     torch_npu,
 )
+from opledger.collectors.operators.builtin.attention.fused import latent_heads_limit
 from opledger.collectors.operators.builtin.reduction import softmax
 from opledger.collectors.operators.lengths import block_table, length_attributes, request_lengths, settled
 from opledger.collectors.operators.vllm_ascend import custom_operator
@@ -121,6 +122,9 @@ class LightningIndexer(Operator):
         expect(query, "the query", (None, None, 128))
         return [TensorSpec((query.shape[0], 1, case.attrs["topk"]), "int32")]
 
+    def ascend_limit(self, case: Case) -> str:
+        return "" if case.attrs["num_heads"] == 64 else "64 heads"
+
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [*map(make.normal, case.inputs[:3]), *_paging_tensors(case, make)]
 
@@ -210,6 +214,9 @@ class SparseFlashAttention(Operator):
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
         expect(case.inputs[0], "the query", (None, None, 512))
         return case.inputs[:1]
+
+    def ascend_limit(self, case: Case) -> str:
+        return latent_heads_limit(case.attrs["num_heads"])
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         # The device faults unless each token's positions ascend and are in range. They are spread evenly.

@@ -1,0 +1,1 @@
+"""Running under a scheduler: a job's nodes, the links between them, and submitting a job."""

@@ -1,0 +1,119 @@
+"""A stand-in for a whole Atlas 800 A3 host. As a cluster's `python`, it speaks the agent's protocol and starts nothing.
+
+Every case ends at once with made-up times, so that one machine can play hundreds of ranks. $STAND_IN_MACHINE names it.
+"""
+
+import base64
+import io
+import json
+import math
+import os
+import random
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+MACHINE = os.environ["STAND_IN_MACHINE"]
+FACTS = {
+    "kind": "npu", "chip": "Ascend910_9391", "driver": "25.2", "msprof": "msprof", "atb_fault": "", "unseen_npu": "",
+    "libraries": {"torch": "2.9.0", "torch_npu": "2.9.0", "cann": "8.5.0", "vllm-ascend": "0.18.0", "python": "3.11"},
+    "memory_bytes": 2**36, "cache_bytes": 2**27, "devices": list(map(str, range(16))), "environment": {},
+    "machine": MACHINE, "interfaces": {},
+}  # fmt: skip
+SAMPLES = 40
+printing, jobs = threading.Lock(), {}
+
+
+def emit(event, **facts):
+    with printing:
+        print(json.dumps({"event": event, **facts}), flush=True)
+
+
+def end(name, log="", has_output=False):
+    emit("exit", name=name, code=0, log=log, has_output=has_output, stopped=False)
+
+
+def npu_smi():
+    lines = ["| NPU   Name | Health | Power(W) |", "| Chip  Phy-ID | Bus-Id | AICore(%) |"]
+    for die in range(16):
+        lines += [f"| {die // 2}  Ascend910 | OK | 160 |", f"| {die % 2}  {die} | 0000:9D:00.0 | 0 |"]
+    lines += ["| NPU   Chip | Process id | Process name |", "| No running processes found in NPU 0 |"]
+    return "\n".join(lines)
+
+
+def samples_us(case, count):
+    work = math.prod(max(1, math.prod(each["shape"])) for each in case["inputs"][:2]) ** 0.75
+    return [
+        (20 + work / 100 + case["attrs"].get("message_bytes", 0) / 1e4) * random.uniform(1, 1.01) for _ in range(count)
+    ]
+
+
+def measure(name, job):
+    group = job["group"] or {"rank": 0, "size": 1}
+    emit("alive", name=name, pid=0)
+    if "address" in group and "port" not in group:
+        emit("listening", name=name, port=1)
+    for case in job["cases"] if group["rank"] == 0 else ():
+        emit("start", name=name)
+        ranks = [] if job["profiler"] else [samples_us(case, SAMPLES) for _ in range(group["size"])]
+        timing = "kernel" if job["profiler"] else "device_event"
+        emit("result", name=name, status="ok", timing=timing, cache="hot", rank_samples_us=ranks, device_seconds=0.1)
+    emit("done", name=name)
+    end(name, has_output=bool(job["profiler"]))
+
+
+def send_capture(name):
+    from synthetic_capture import Hcom, Kernel, Prof
+
+    from opledger.collectors.worker.markers import marker_shape
+
+    job, kernels = jobs[name], []
+    for serial, case in enumerate(job["cases"]):
+        before, after = (Kernel("Neg", 1, ",".join(map(str, marker_shape(serial, edge))), "FLOAT") for edge in (0, 1))
+        kernel = case["kernel_type"]
+        for us in samples_us(case, job["profiled_calls"]):
+            own = (
+                Hcom(kernel.split("_")[1], round(us, 2)) if kernel.startswith("hcom_") else Kernel(kernel, round(us, 2))
+            )
+            kernels += [before, own, after]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive,
+    ):
+        Prof(Path(directory, "PROF_000001_20260716124548000_standin"), kernels)
+        archive.add(directory, ".")
+    emit("chunk", name=name, data=base64.b64encode(buffer.getvalue()).decode())
+    emit("sent", name=name)
+
+
+def beat():
+    while True:
+        time.sleep(1)
+        emit("heartbeat")
+
+
+def serve():
+    sys.stdin.buffer.read(int(sys.argv[-1]))
+    emit("hello", home="/nowhere", locks=MACHINE)
+    threading.Thread(target=beat, daemon=True).start()
+    for command in map(json.loads, sys.stdin.buffer):
+        name, job = command.get("name"), command.get("job")
+        if command["do"] == "lock":
+            emit("locked")
+        elif command["do"] == "send":
+            send_capture(name)
+        elif command["do"] == "start" and not job:
+            end(name, npu_smi())
+        elif command["do"] == "start" and job["task"] == "probe":
+            emit("answer", name=name, answer=FACTS | {"resolved": {}})
+            end(name)
+        elif command["do"] == "start":
+            jobs[name] = job
+            measure(name, job)
+    os._exit(0)
+
+
+serve()
