@@ -12,7 +12,6 @@ from pathlib import Path
 
 from opledger.collectors.operators.vllm_ascend import expose_custom_operators
 from opledger.collectors.worker.journal import Journal
-from opledger.collectors.worker.network import describe_network
 from opledger.collectors.worker.replay_case import ENGINE_STEP, REPLAY
 
 
@@ -30,7 +29,7 @@ def work(directory: Path) -> None:
         expose_custom_operators()
     from opledger.collectors.worker.engine_steps import StepTimer
     from opledger.collectors.worker.measuring import Measurer
-    from opledger.collectors.worker.probe import ADAPTERS, probe
+    from opledger.collectors.worker.probe import ADAPTERS, describe_network, probe
     from opledger.collectors.worker.replay import Replayer
 
     gc.freeze()

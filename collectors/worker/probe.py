@@ -1,11 +1,19 @@
-"""Describing a host: its devices, versions and the environment that bears on timings."""
+"""Describing a host: its devices, versions and network, and the environment that bears on timings."""
 
+import array
+import fcntl
 import os
 import platform
 import re
 import shutil
+import socket
+import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module, metadata
+from ipaddress import IPv6Address
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +32,10 @@ ADAPTERS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}
 _RELEVANT = re.compile(r"(ASCEND|ATB|CUBLAS|CUDA|DNNL|GLOO|HCCL|MKL|NCCL|OMP|ONEDNN|PYTORCH|TASK_QUEUE|TORCH|VLLM)_")
 # The user and password of a URL, and its query, which may hold a token.
 _URL_LOGIN, _URL_QUERY = re.compile(r"(?<=://)\S*@"), re.compile(r"(://[^\s?#]*)[?#]\S*")
+# Linux's request for all IPv4 addresses, and one record of its answer: the interface's name, and the address.
+_SIOCGIFCONF = 0x8912
+_RECORD = struct.Struct("16s4x4s16x")
+_MOST_ADDRESSES = 4096
 
 
 def probe(kind: str, engine: str | None = None) -> dict[str, Any]:
@@ -50,3 +62,28 @@ def probe(kind: str, engine: str | None = None) -> dict[str, Any]:
 
 def _without_credentials(value: str) -> str:
     return _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", value))
+
+
+def describe_network(names: Sequence[str]) -> dict[str, Any]:
+    """`interfaces` gives the interface of each of this host's addresses. `resolved` is what the names mean here."""
+    with ThreadPoolExecutor(16) as pool:
+        return {"interfaces": _interfaces(), "resolved": dict(zip(names, pool.map(_resolved, names), strict=True))}
+
+
+def _resolved(name: str) -> list[str]:
+    with suppress(OSError):
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        return [str(address[0]) for *_, address in sorted(found, key=lambda each: each[0] != socket.AF_INET)]
+    return []
+
+
+def _interfaces() -> dict[str, str]:
+    buffer = array.array("B", bytes(_RECORD.size * _MOST_ADDRESSES))
+    with socket.socket() as probe:
+        size, _ = struct.unpack("iP", fcntl.ioctl(probe, _SIOCGIFCONF, struct.pack("iP", *buffer.buffer_info()[::-1])))
+    records = _RECORD.iter_unpack(buffer.tobytes()[:size])
+    found = {socket.inet_ntoa(address): name.partition(b"\0")[0].decode() for name, address in records}
+    with suppress(FileNotFoundError):
+        lines = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+        found |= {str(IPv6Address(int(words[0], 16))): words[-1] for words in lines}
+    return found

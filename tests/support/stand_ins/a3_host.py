@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+import re
 import sys
 import tarfile
 import tempfile
@@ -45,10 +46,9 @@ def npu_smi():
 
 
 def samples_us(case, count):
-    work = math.prod(max(1, math.prod(each["shape"])) for each in case["inputs"][:2]) ** 0.75
-    return [
-        (20 + work / 100 + case["attrs"].get("message_bytes", 0) / 1e4) * random.uniform(1, 1.01) for _ in range(count)
-    ]
+    work = math.prod(map(int, re.findall(r"\d+", case["input_shapes"])[:4])) ** 0.5
+    usual_us = 20 + work / 100 + json.loads(case["attrs"]).get("message_bytes", 0) / 1e4
+    return [round(usual_us * random.uniform(1, 1.01), 3) for _ in range(count)]
 
 
 def measure(name, job):
@@ -75,9 +75,7 @@ def send_capture(name):
         before, after = (Kernel("Neg", 1, ",".join(map(str, marker_shape(serial, edge))), "FLOAT") for edge in (0, 1))
         kernel = case["kernel_type"]
         for us in samples_us(case, job["profiled_calls"]):
-            own = (
-                Hcom(kernel.split("_")[1], round(us, 2)) if kernel.startswith("hcom_") else Kernel(kernel, round(us, 2))
-            )
+            own = Hcom(kernel.split("_")[1], us) if kernel.startswith("hcom_") else Kernel(kernel, us)
             kernels += [before, own, after]
     with (
         tempfile.TemporaryDirectory() as directory,

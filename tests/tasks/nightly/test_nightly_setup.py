@@ -45,7 +45,7 @@ def test_the_commented_keys_are_valid_and_show_the_real_defaults(tmp_path):
     path = tmp_path / "uncommented.yaml"
     path.write_text(re.sub(r"(?m)^( *)# ( *(- )?[a-z_0-9]+:)", r"\1\2", (SHIPPED / "opledger.yaml").read_text()))
     configuration = Configuration.load(path)
-    assert [target.name for target in configuration.targets] == ["local", "a3", "a3"]
+    assert [target.name for target in configuration.targets] == ["local", "a3", "a3", "queued"]
     for key in ("nightly", "collect", "keep"):
         assert key in configuration.config.model_fields_set
         assert getattr(configuration.config, key).model_dump() == getattr(Config(), key).model_dump()
