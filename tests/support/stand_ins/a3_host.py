@@ -47,7 +47,8 @@ def npu_smi():
 
 def samples_us(case, count):
     work = math.prod(map(int, re.findall(r"\d+", case["input_shapes"])[:4])) ** 0.5
-    usual_us = 20 + work / 100 + json.loads(case["attrs"]).get("message_bytes", 0) / 1e4
+    attrs = json.loads(case["attrs"])
+    usual_us = 20 + work / 100 + attrs.get("message_bytes", 0) * attrs.get("num_devices", 0) / 1e5
     return [round(usual_us * random.uniform(1, 1.01), 3) for _ in range(count)]
 
 
