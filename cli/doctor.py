@@ -1,5 +1,6 @@
 """`opledger doctor` and `opledger derive`."""
 
+import os
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -48,6 +49,8 @@ def doctor(
 
         if archive and archive.exists():
             raise InputError(f"{archive} already exists; remove it, or name another file")
+        if archive and not (archive.parent.is_dir() and os.access(archive.parent, os.W_OK)):
+            raise InputError(f"{archive.parent} is not a directory that can be written to; name another file")
         targets = [target.with_engine(engine, None) for target in Configuration.load(config).select(cluster, stack)]
         clusters, findings, runs = [], [], []
         for number, target in enumerate(targets):

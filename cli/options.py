@@ -113,6 +113,10 @@ def joining(join: bool, config: Path | None, cluster: str | None, stack: str | N
         if not part.place.rank:
             raise
         status, reason = error.exit_status, str(error)
+    except KeyboardInterrupt:
+        if not part.place.rank:
+            raise
+        status, reason = 130, "it was interrupted"
     if part.place.rank:
         log.print(f"node {part.place.rank}: {f'error: {reason}' if status else 'the job is done'}")
         raise typer.Exit(status)

@@ -22,8 +22,10 @@ spec:
   # WORLD_SIZE below must be the same number.
   completions: 2
   parallelism: 2
-  # A pod that fails is not replaced, and does not end the others. This needs Kubernetes 1.29.
+  # A pod that fails is not replaced, and does not end the others. One that is preempted is. This needs Kubernetes 1.29.
   backoffLimitPerIndex: 0
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   activeDeadlineSeconds: 21600
   template:
     spec:

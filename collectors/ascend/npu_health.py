@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from opledger.collectors.ascend.npu_smi import chips_in, processes_in
+from opledger.collectors.ascend.npu_smi import chips_in, idle_cards, processes_in
 from opledger.collectors.launch.channel import last_words
 from opledger.collectors.launch.hosts import Host, HostConnections, Slot
 from opledger.core.finding import Finding, Severity
@@ -43,6 +43,9 @@ def read_table(text: str, devices: Collection[int], host: str, tolerated: Collec
     if processes is None:
         message = "npu-smi shows no process table that can be read, so the cards may be busy; see `npu-smi info`"
         yield Finding("npu-busy", "error", message, host)
+    places = {(chip.card, number) for chip in chips.values() for number in (chip.number, None)}
+    accounted_for = idle_cards(text) | {each.card for each in processes or ()}
+    accounted_for -= {each.card for each in processes or () if (each.card, each.chip) not in places}
     for device in sorted(devices):
         place = f"{host}:npu{device}"
         if (chip := chips.get(device)) is None:
@@ -58,6 +61,9 @@ def read_table(text: str, devices: Collection[int], host: str, tolerated: Collec
         for user in users:
             message = f"in use by process {user.id} {user.name}; stop it, or leave the card out of `devices`"
             yield Finding("npu-busy", "error", message, place)
+        if not users and processes is not None and not (chip.memory_mb and chip.card in accounted_for):
+            lacking = "its processes" if chip.memory_mb else "its memory in use"
+            yield Finding("npu-smi", "warning", f"it may be busy: {lacking} cannot be read from `npu-smi info`", place)
         used_mb, total_mb = chip.memory_mb or (0, 0)
         # This only warns, because a worker that has just ended may not have given its memory back yet.
         if not users and used_mb > _IDLE_MB + _IDLE_SHARE * total_mb:

@@ -71,6 +71,11 @@ def processes_in(text: str) -> list[Process] | None:
         return None
 
 
+def idle_cards(text: str) -> set[int]:
+    """The cards of which the table of processes says that they have none."""
+    return set(map(int, re.findall(r"No running processes found in NPU\s+(\d+)", text)))
+
+
 def _lines(text: str) -> list[list[str]]:
     rows = (line.strip() for line in text.splitlines() if line.lstrip().startswith("|"))
     return [[cell.strip() for cell in row[1:].removesuffix("|").split("|")] for row in rows]
@@ -87,5 +92,6 @@ def _named(header: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
 
 
 def _memory_mb(row: dict[str, str]) -> tuple[int, int] | None:
-    found = re.fullmatch(r"(\d+)/(\d+)", row.get("HBM-Usage(MB)") or row.get("Memory-Usage(MB)", ""))
+    """A chip with HBM shows 0/0 as its other memory."""
+    found = re.fullmatch(r"(\d+)\s*/\s*([1-9]\d*)", row.get("HBM-Usage(MB)") or row.get("Memory-Usage(MB)", ""))
     return (int(found[1]), int(found[2])) if found else None

@@ -108,6 +108,8 @@ class Leader:
         self._context, self._changed = tls_context(secret, listening=True), threading.Condition()
         self._members: dict[int, Member] = {}
         self._refused: dict[int, str] = {}
+        # By rank, what was wrong with a node that had the right secret and was sent away.
+        self._objections: dict[int, str] = {}
         # What a node is told if it arrives after the job has begun or ended.
         self._closed = ""
         self._server = _listener(place) if place.size > 1 else None
@@ -127,9 +129,12 @@ class Leader:
             raise InputError(f"node 0 has no {SECRET}; set it to the same random text on every node")
         if refused := [self._refused[rank] for rank in others if rank in self._refused and rank not in self._members]:
             raise OpledgerError(f"{'; '.join(refused[:3])}; set it to the same random text on every node")
-        late = Node(None, f"it did not join within {self._patience_s:g} s, which is `job.join_timeout`")
+        late = f"it did not join within {self._patience_s:g} s, which is `job.join_timeout`"
         names = dict(enumerate(self._place.names))
-        return [self._members.get(rank) or Member(names.get(rank, ""), "", "", late) for rank in others]
+        return [
+            self._members.get(rank) or Member(names.get(rank, ""), "", "", Node(None, self._objections.get(rank, late)))
+            for rank in others
+        ]
 
     def end(self, status: int, reason: str) -> None:
         """Has every node exit with that status. `reason` is why, if it is not 0."""
@@ -163,7 +168,9 @@ class Leader:
                 return self._note(refusal)
             hello, node = link.receive(), Node(link)
             with self._changed:
-                if not (objection := self._objection(hello["rank"], hello["size"])):
+                if objection := self._objection(hello["rank"], hello["size"]):
+                    self._objections[hello["rank"]] = objection
+                else:
                     self._members[hello["rank"]] = Member(hello["hostname"], hello["address"], hello["python"], node)
                     self._hurry()
             if objection:

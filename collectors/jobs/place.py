@@ -33,7 +33,7 @@ def place_in(environment: Mapping[str, str]) -> Place:
     if "TORCHELASTIC_RUN_ID" in variables:
         raise InputError("torchrun starts a process for each device; start `--join` once on each node, without it")
     port, spare, names = _PORT, False, list[str]()
-    if all(name in variables for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+    if not (unset := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if name not in variables]):
         rank, size = variables.number("RANK"), variables.number("WORLD_SIZE")
     elif "SLURM_NODEID" in variables:
         rank, size, names = _slurm(variables)
@@ -46,7 +46,7 @@ def place_in(environment: Mapping[str, str]) -> Place:
     else:
         raise InputError(
             "--join finds no job of Slurm, Kubernetes, Volcano or ModelArts here; "
-            "under another scheduler, set RANK, WORLD_SIZE and MASTER_ADDR"
+            f"under another scheduler, set {' and '.join(unset)}"
         )
     if not rank < size <= _MOST_NODES:
         raise InputError(f"this would be node {rank} of {size}; nodes count from 0, and the limit is {_MOST_NODES}")

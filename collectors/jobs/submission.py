@@ -22,6 +22,7 @@ from opledger.core.errors import InputError
 _ANSWER_S = 120
 # The states in which a job will not run again. Slurm puts a preempted job that may be requeued back to PENDING.
 _SLURM_ENDINGS = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
+_SLURM_FILTERS = ("SQUEUE_", "SCANCEL_")
 _KUBERNETES_ENDINGS = ("Complete", "Failed", "Completed", "Aborted", "Terminated")
 _LABEL = "opledger-night"
 
@@ -46,23 +47,31 @@ class Slurm:
         if '"$@"' not in script.read_text(errors="replace"):
             raise InputError(f'{script} must pass its arguments on, as in `srun opledger run --join "$@"`')
         self._script, self._name, self._id = script, f"opledger-{tag}", ""
+        # The option that names the job's cluster, if the script sent it to another than the local one.
+        self._cluster: list[str] = []
 
     def submit(self, arguments: Sequence[str]) -> str:
         # The job's nodes may not reach this worker's Prefect server, and are no part of its flow run.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         environment[SECRET] = secrets.token_urlsafe(32)
         command = ["sbatch", "--parsable", f"--job-name={self._name}", str(self._script), *arguments]
-        self._id = _output(command, env=environment, cwd=self._script.parent).strip().partition(";")[0]
+        self._id, _, cluster = _output(command, env=environment, cwd=self._script.parent).strip().partition(";")
+        self._cluster = [f"--clusters={cluster}"] if cluster else []
         return f"Slurm job {self._id}"
 
     def ending(self) -> str:
         # Asked by its id, squeue would fail once Slurm has forgotten the job.
-        listed = _output(["squeue", "--noheader", "--states=all", f"--name={self._name}", "--format=%i %T"])
+        listed = self._by_name("squeue", "--all", "--noheader", "--states=all", "--format=%i %T")
         state = dict(line.split()[:2] for line in listed.splitlines() if line.strip()).get(self._id, "ENDED")
         return state.lower() if state in (*_SLURM_ENDINGS, "PREEMPTED", "ENDED") else ""
 
     def cancel(self) -> None:
-        _output(["scancel", f"--user={os.getuid()}", f"--name={self._name}"])
+        self._by_name("scancel", f"--user={os.getuid()}")
+
+    def _by_name(self, *command: str) -> str:
+        """Runs a command on the tag's jobs, without the user's default filters, which could hide them."""
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SLURM_FILTERS)}
+        return _output([*command, f"--name={self._name}", *self._cluster], env=environment)
 
 
 class Kubernetes:

@@ -48,9 +48,10 @@ def examine(target: ClusterConfig) -> tuple[dict[str, Any], list[Finding], Probe
 
 def _ascend_findings(site: ProbedCluster) -> Iterator[Finding]:
     cluster = site.target.cluster
-    if fault := site.facts["atb_fault"]:
-        message = f"ATB does not load ({fault}); install NNAL, and source nnal/atb/set_env.sh through `prefix`"
-        yield Finding("atb", "error", message, site.target.name)
+    for host, answer in site.answers.items():
+        if fault := answer["atb_fault"]:
+            message = f"ATB does not load ({fault}); install NNAL, and source nnal/atb/set_env.sh through `prefix`"
+            yield Finding("atb", "error", message, host.name)
     if "vllm-ascend" not in site.facts["libraries"]:
         yield Finding(
             "vllm-ascend",

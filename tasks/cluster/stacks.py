@@ -22,9 +22,11 @@ def agreed_stack(target: ClusterConfig, answers: Mapping[Host, Facts]) -> Stack:
     facts = next(iter(answers.values()))
     stack = detected_stack(facts)
     for host, answer in answers.items():
-        other = answer["chip"] if detected_stack(answer) == stack else detected_stack(answer)
-        if detected_stack(answer) != stack or answer.get("mixed"):
-            raise StackMismatch(f"{target.name} mixes {stack} with {other} on {host.name}; split it into clusters")
+        if answer.get("mixed"):
+            raise StackMismatch(f"{target.name} mixes {answer['chip']} on {host.name}; split it into clusters")
+        for first, other in zip(_identity(facts), _identity(answer), strict=True):
+            if first != other:
+                raise StackMismatch(f"{target.name} mixes {first} with {other} on {host.name}; split it into clusters")
     if target.cluster.stack:
         _check_configured_stack(named := Stack.parse(target.cluster.stack), stack, facts, target.name)
         return named
@@ -85,6 +87,12 @@ def detected_stack(facts: Facts) -> Stack:
     if "vllm-ascend" not in libraries:
         return Stack(device, "torch_npu", version)
     return Stack(device, "vllm_ascend", f"vllm{_release(libraries['vllm-ascend'], 3)}_{version}")
+
+
+def _identity(facts: Facts) -> tuple[str, str, str]:
+    """What hosts must share. The stack alone may stand for chips of different clocks, or builds between releases."""
+    chip = facts["chip"] if facts["kind"] == "npu" else ""
+    return str(detected_stack(facts)), chip, _untagged(facts) or "a release"
 
 
 def _is_tested(stack: Stack) -> bool:

@@ -1,6 +1,7 @@
 """Probing a cluster's hosts for their stack, their devices, and those devices' ranks on the grid."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,8 +44,8 @@ class ClusterShape:
 class ProbedCluster:
     """A cluster as its hosts described it.
 
-    `slots` maps each rank to its device. `facts` come from the first host that answered. `lost` maps each host that
-    cannot be used to the reason. `doubts` are the warnings about how the hosts fit together.
+    `slots` maps each rank to its device. `answers` has each host's facts, and `facts` are the first of them. `lost`
+    maps each host that cannot be used to the reason. `doubts` are the warnings about how the hosts fit together.
     """
 
     target: ClusterConfig
@@ -53,6 +54,7 @@ class ProbedCluster:
     facts: Facts
     lost: dict[Host, str] = field(default_factory=dict)
     doubts: list[Finding] = field(default_factory=list)
+    answers: Mapping[Host, Facts] = field(default_factory=dict)
 
     @property
     def provenance(self) -> Provenance:
@@ -104,7 +106,7 @@ def survey(target: ClusterConfig) -> ProbedCluster:
     grid, ranks = _place(target, stack, [list(map(int, own)) if stack.kind == "npu" else indices for own in devices])
     memory = min(answer["memory_bytes"] for answer in answers.values())
     shape = ClusterShape(stack, grid, frozenset(ranks), memory, len(indices) if stack.kind == "cpu" else 1)
-    return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), facts, lost, doubts)
+    return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), facts, lost, doubts, answers)
 
 
 def _probe(target: ClusterConfig) -> tuple[list[Host], dict[Host, dict[str, Any]], dict[Host, str]]:

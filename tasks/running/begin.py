@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +26,9 @@ from opledger.tasks.running.run import Run, conditions, interrupted_runs
 
 log = logging.getLogger(__name__)
 
+# A job that comes later than this after an interrupted one of the same plan wants new times.
+_RESTARTED_WITHIN = timedelta(days=2)
+
 
 def begin(
     store: Store, site: ProbedCluster, workload: Workload, resume: bool, incremental: bool = False, job: str = ""
@@ -38,7 +42,7 @@ def begin(
     plan = make_plan(workload, site.shape, store)
     interrupted = list(interrupted_runs(store, stack))
     last = interrupted[-1] if interrupted else None
-    restarted = job and last and (last.manifest.get("job"), last.manifest["asked_for"]) == (job, _digest(plan))
+    restarted = job and last and _restarts(last, job, plan)
     resumed = interrupted.pop() if last and (resume or restarted) and _continues(last, site, workload, plan) else None
     notes = {"job": job} if job else {}
     for run in interrupted:
@@ -141,6 +145,12 @@ def _chosen(
 def _digest(plan: Plan) -> str:
     ids = sorted(each.case.id for each in (*plan.cases, *plan.reserve))
     return hashlib.sha256("".join(ids).encode()).hexdigest()[:20]
+
+
+def _restarts(run: Run, job: str, plan: Plan) -> bool:
+    """Whether a job is the interrupted run's own, started again. Not every scheduler gives a job a lasting id."""
+    age = datetime.now(timezone.utc) - datetime.fromisoformat(run.manifest["started_at"])
+    return (run.manifest.get("job"), run.manifest["asked_for"]) == (job, _digest(plan)) and age < _RESTARTED_WITHIN
 
 
 def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) -> bool:

@@ -16,11 +16,20 @@ from opledger.tasks.config import ClusterConfig
 _CAPTURE_BYTES = 20 * 2**20
 # A shorter value is no secret, and would blank out numbers.
 _SHORTEST_SECRET = 6
-# What may be a secret wherever it is printed: the value of a variable so named, and a URL's login and query.
-_SPELLED = re.compile(
-    rb"(?:\b[A-Z_]*(?:%s)[A-Z_]*[\"']?\s*[=:]\s*[\"']?|://(?=[^\s/]*@)|://[^\s?\"']{1,200}\?)([^\s\"'\\@\0]+)"
-    % SECRET_NAME.pattern.encode()
-)
+_NAME = rf"(?:{SECRET_NAME.pattern})[\w-]{{0,60}}"
+_VALUE = r"""[^\s"'\\\0]+"""
+# What may be a secret wherever it is printed: a value so named, a bearer token, and a URL's login and query.
+_SPELLED = [
+    re.compile(pattern.encode(), re.IGNORECASE)
+    for pattern in (
+        rf"""{_NAME}\\?["']?[ \t]*[=:][ \t]*\\?["']?(?:(?:Bearer|Basic) )?({_VALUE})""",
+        rf"Bearer ({_VALUE})",
+        r"""://([^\s/"'\0]+)@""",
+        rf"""://[^\s?"']{{1,200}}\?({_VALUE})""",
+    )
+]
+# A secret that a command sets, as in `env A_KEY=x`, `--env=A_KEY=x` or `sh -c 'export A_KEY="x y"; ...'`.
+_ASSIGNED = re.compile(rf"""{_NAME}=(?:"([^"]*)"|'([^']*)'|([^\s;&]+))""", re.IGNORECASE)
 
 
 def write_archive(
@@ -51,15 +60,18 @@ def _evidence(run: Path) -> Iterator[Path]:
 
 
 def _secrets(target: ClusterConfig) -> Iterator[bytes]:
-    assignments = (word.partition("=") for word in (*(target.cluster.prefix or ()), *target.cluster.ssh))
-    variables = [*os.environ.items(), *target.cluster.env.items(), *((name, value) for name, _, value in assignments)]
-    for name, value in variables:
-        if SECRET_NAME.search(name.upper()) and len(value) >= _SHORTEST_SECRET:
-            yield os.fsencode(value)
+    words = (*(target.cluster.prefix or ()), *target.cluster.ssh)
+    variables = [*os.environ.items(), *target.cluster.env.items(), *(word.partition("=")[::2] for word in words)]
+    values = [value for name, value in variables if SECRET_NAME.search(name.upper())]
+    values += ("".join(spellings) for word in words for spellings in _ASSIGNED.findall(word))
+    return (os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET)
 
 
 def _without(secrets: Sequence[bytes], content: bytes) -> bytes:
     """Each secret becomes as many asterisks, so that a capture's binary files stay readable."""
     for secret in secrets:
         content = content.replace(secret, b"*" * len(secret))
-    return _SPELLED.sub(lambda found: found[0].removesuffix(found[1]) + b"*" * len(found[1]), content)
+    blanked = bytearray(content)
+    for start, end in (found.span(1) for pattern in _SPELLED for found in pattern.finditer(content)):
+        blanked[start:end] = b"*" * (end - start)
+    return bytes(blanked)

@@ -44,7 +44,7 @@ class Tried:
 
     parts: dict[str, str]
     findings: list[Finding]
-    run: Path | None
+    run: Path
 
 
 def try_parts(site: ProbedCluster, directory: Path) -> Tried:
@@ -60,7 +60,8 @@ def try_parts(site: ProbedCluster, directory: Path) -> Tried:
         try:
             carry_out(run, site, inf, Steps())
         except OpledgerError as error:
-            return Tried({}, [Finding("deep", "error", f"nothing could be tried: {error}", target.name)], None)
+            failure = Finding("deep", "error", f"nothing could be tried: {error}", target.name)
+            return Tried({}, [failure], run.directory.path)
         outcomes = list(_outcomes(run, site, workload))
     severities: dict[str, set[Severity | None]] = defaultdict(set)
     for part, finding in outcomes:
@@ -80,9 +81,13 @@ def _outcomes(run: Run, site: ProbedCluster, workload: Workload) -> Iterator[tup
         if kernel in OVERHEADS and not site.target.cluster.engine:
             continue
         part = _part_of(planned, site, workload)
+        if row["timing"] == "kernel" and row["status"] == "missing":
+            # The call ran, so the fault may be the profiler's as well as the part's.
+            yield _CAPTURE, _failure(site, _CAPTURE, f"{kernel}: {row['reason']}; {_REMEDIES[_CAPTURE]}")
+            yield part, _failure(site, part, f"{kernel}: it ran, and the capture has no time for it")
+            continue
         if row["timing"] == "kernel":
-            part, other = (part, _CAPTURE) if row["status"] != "missing" else (_CAPTURE, part)
-            yield other, None
+            yield _CAPTURE, None
         if row["status"] == "ok":
             yield part, None
             continue
@@ -90,7 +95,11 @@ def _outcomes(run: Run, site: ProbedCluster, workload: Workload) -> Iterator[tup
         needed = row["status"] != "skipped" or (site.shape.stack.framework == "vllm_ascend" and part in _REMEDIES)
         remedy = _WRONG if row["status"] == "wrong" else _REMEDIES.get(part.partition(",")[0], _OTHERWISE)
         message = f"{kernel}: {row['reason']}" + f"; {remedy}" * needed
-        yield part, Finding("deep", "error" if needed else "info", message, f"{site.target.name}, {part}")
+        yield part, _failure(site, part, message, "error" if needed else "info")
+
+
+def _failure(site: ProbedCluster, part: str, message: str, severity: Severity = "error") -> Finding:
+    return Finding("deep", severity, message, f"{site.target.name}, {part}")
 
 
 def _part_of(planned: PlannedCase, site: ProbedCluster, workload: Workload) -> str:

@@ -11,9 +11,9 @@ _RULE = "+===========================+===============+==========================
 
 def npu_smi(health=("OK", "OK"), users=()):
     """`users` are (card, process id, name)."""
-    lines = ["| NPU   Name                | Health        | Power(W)    Temp(C)    |", "| Chip  | Bus-Id | AICore(%) |"]
+    lines = ["| NPU   Name  | Health | Power(W)    Temp(C) |", "| Chip  | Bus-Id | AICore(%)   HBM-Usage(MB) |"]
     for card, state in enumerate(health):
-        lines += [_RULE, f"| {card}     Ascend910   | {state:13} | 97.6  48  |", "| 0    | 0000:C1:00.0  | 0    |"]
+        lines += [_RULE, f"| {card}     Ascend910   | {state:13} | 97.6  48  |", "| 0 | 0:C1 | 0  3400 / 65536 |"]
     lines += [_RULE, "| NPU     Chip              | Process id    | Process name             | Process memory(MB) |"]
     for card in range(len(health)):
         own = [f"| {card}       0         | {pid}   | {name}   | 123  |" for at, pid, name in users if at == card]

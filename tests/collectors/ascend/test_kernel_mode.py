@@ -207,3 +207,8 @@ def test_event_mode_times_fractal_weights_without_a_profiler_or_launch_gaps(pref
     row = run(tmp_path, [{"kernel": "MatMulV2", "inputs": "bf16[16,64]; bf16[32,64]:nz"}], mode="event").row("MatMulV2")
     assert (row.timing, row.median_us, row.input_formats) == ("event", pytest.approx(4.072), "ND;FRACTAL_NZ")
     assert not (tmp_path / "calls").exists()
+
+
+def test_a_task_queue_that_allows_no_graph_is_named_and_no_eager_time_is_filed_instead(prefect, tmp_path):
+    row = run(tmp_path, [add(8)], env={"TASK_QUEUE_ENABLE": "2"}, mode="event", launch="graph").row("Add")
+    assert (row.status != "ok", "TASK_QUEUE_ENABLE=2; set it to 1" in row.reason) == (True, True)

@@ -21,7 +21,7 @@ from opledger.core.hardware import declared_peak, expansion_mode
 from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.core.tensors import parse_specs
-from opledger.tasks.cluster.stacks import agreed_stack, stack_doubts
+from opledger.tasks.cluster.stacks import StackMismatch, agreed_stack, stack_doubts
 from opledger.tasks.config import Configuration
 
 CATALOGUE = load_catalogue()
@@ -141,6 +141,21 @@ def named(chip, stack=None):
 def test_each_chip_has_a_device_and_an_inexact_one_is_warned_of(chip, device, warned):
     assert named(chip) == (device, ["chip"] * warned)
     assert declared_peak(device)
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "said"),
+    [
+        ("Ascend910B1", "0.18.0", "mixes Ascend910B2 with Ascend910B1 on other"),
+        ("Ascend910B2", "0.18.0.dev55+gabc", "mixes a release with vllm-ascend 0.18.0.dev55"),
+    ],
+)
+def test_hosts_that_would_have_one_stack_and_are_not_alike_are_refused(chip, version, said):
+    libraries = {"torch": "2.9.0", "cann": "8.5.0", "vllm-ascend": "0.18.0"}
+    first = {"kind": "npu", "chip": "Ascend910B2", "libraries": libraries}
+    other = first | {"chip": chip, "libraries": libraries | {"vllm-ascend": version}}
+    with pytest.raises(StackMismatch, match=said):
+        agreed_stack(Configuration.load(None).targets[0], {HOST: first, Host("other", "python"): other})
 
 
 def test_the_user_can_name_the_board():

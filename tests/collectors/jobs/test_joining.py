@@ -97,3 +97,11 @@ def test_a_link_shows_neither_secret_nor_message_and_breaks_when_a_byte_is_alter
         second.receive()
     for link in (first, second):
         link.end()
+
+
+def test_a_node_that_was_sent_away_is_not_said_to_be_late(nodes):
+    place, start = nodes
+    job = Leader(replace(place, size=2), SECRET, 0.01)
+    start(1).result()
+    assert "counts 3 nodes in the job" in job.gather()[0].node.gone
+    job.end(0, "")

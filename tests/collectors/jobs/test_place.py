@@ -46,6 +46,7 @@ def test_slurms_lists_are_expanded_in_order():
     ("environment", "words"),
     [
         ({}, "finds no job"),
+        (PLAIN | {"MASTER_ADDR": ""}, "another scheduler, set MASTER_ADDR$"),
         (PLAIN | {"RANK": "4"}, "node 4 of 4"),
         (PLAIN | {"RANK": "-1"}, "whole number in RANK"),
         (PLAIN | {"MASTER_PORT": "70000"}, "65535"),

@@ -38,10 +38,11 @@ def end(name, log="", has_output=False):
 
 
 def npu_smi():
-    lines = ["| NPU   Name | Health | Power(W) |", "| Chip  Phy-ID | Bus-Id | AICore(%) |"]
+    lines = ["| NPU   Name | Health | Power(W) |", "| Chip  Phy-ID | Bus-Id | HBM-Usage(MB) |"]
     for die in range(16):
-        lines += [f"| {die // 2}  Ascend910 | OK | 160 |", f"| {die % 2}  {die} | 0000:9D:00.0 | 0 |"]
-    lines += ["| NPU   Chip | Process id | Process name |", "| No running processes found in NPU 0 |"]
+        lines += [f"| {die // 2}  Ascend910 | OK | 160 |", f"| {die % 2}  {die} | 0000:9D:00.0 | 3400/ 65536 |"]
+    lines += ["| NPU   Chip | Process id | Process name |"]
+    lines += [f"| No running processes found in NPU {card} |" for card in range(8)]
     return "\n".join(lines)
 
 

@@ -1,6 +1,8 @@
+import json
 import pkgutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from ascend_host import ascend_cluster, npu_smi
@@ -8,6 +10,8 @@ from runs import add, run_options
 
 from opledger.collectors.ascend.npu_health import read_table
 from opledger.collectors.operators import builtin
+from opledger.tasks.config import Configuration
+from opledger.tasks.trying.archive import write_archive
 
 
 def doctor(opledger, directory, cluster):
@@ -109,3 +113,23 @@ def test_each_failing_part_has_a_remedy_and_the_archive_has_the_evidence_and_no_
     assert b"with ******** ********** API_KEY=***** s3://********@b" in content
     assert not [secret for secret in (b"hf_first", b"second-one", b"third", b"fourth") if secret in content]
     assert opledger("doctor", "--archive", "report.zip").status == 2
+
+
+def test_an_archive_that_cannot_be_written_is_refused_before_anything_is_tried(opledger):
+    result = opledger("doctor", "--archive", "nowhere/report.zip", "--json")
+    assert (result.status, "nowhere is not a directory" in result.json["error"]) == (2, True)
+
+
+def test_a_secret_is_blanked_however_it_was_set_or_printed(tmp_path):
+    script = """export HF_TOKEN=hush-1 S3_SECRET_KEY='hush 2'; K8S_TOKEN=hush-3 && exec "$@\""""
+    cluster = {"prefix": ["docker", "--env=X_TOKEN=hush-4", "bash", "-c", script]}
+    target = Configuration.load(Path(run_options(tmp_path, cluster=cluster)[1])).targets[0]
+    kept = "max_tokens=4096 from https://example.org/a@b"
+    lines = ["with hush-1, hush 2, hush-3 and hush-4", "API_KEY_2=hush", "api_key='hush'", "hf_token: hush", kept]
+    lines += ["Authorization: Bearer hush", "https://me:p@hush@host", "DB_PASSWORD=a@hush", '{"password": "hush"}']
+    (log := tmp_path / "run/logs/0/rank0.log").parent.mkdir(parents=True)
+    log.write_text("\n".join(lines))
+    write_archive(tmp_path / "report.zip", {"findings": lines}, [(target, tmp_path / "run")])
+    with zipfile.ZipFile(tmp_path / "report.zip") as archive:
+        assert not [name for name in archive.namelist() if b"hush" in archive.read(name)]
+        assert kept in json.loads(archive.read("report.json"))["findings"]

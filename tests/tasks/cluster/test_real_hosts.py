@@ -15,7 +15,6 @@ from opledger.tasks.cluster.survey import assumed_shape, survey
 from opledger.tasks.config import Configuration
 
 A2 = "ATLAS_800_A2_376T_64G/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5"
-IDLE = "| NPU     Chip | Process id | Process name | Process memory(MB) |\n| No running processes found in NPU 0 |\n"
 
 
 def dies(*physical_ids, used_mb=3000):
@@ -25,7 +24,8 @@ def dies(*physical_ids, used_mb=3000):
     for die in physical_ids:
         text += f"| {die // 2}   Ascend910 | OK | -   35   0    / 0 |\n"
         text += f"| {die % 2}   {die} | 0000:97:00.0 | 0   0    / 0   {used_mb}/ 65536 |\n+====+\n"
-    return text + IDLE
+    text += "| NPU     Chip | Process id | Process name | Process memory(MB) |\n"
+    return text + "".join(f"| No running processes found in NPU {card} |\n" for card in {d // 2 for d in physical_ids})
 
 
 A_950 = """\
@@ -61,6 +61,20 @@ def test_memory_in_use_without_a_process_is_another_containers():
 )
 def test_a_table_that_cannot_be_read_is_never_taken_for_a_free_and_healthy_card(table):
     assert "error" in [severity for severity, _ in said(table, 3 * (table == A_950))]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lacking"),
+    [
+        ("HBM-Usage(MB)", "HBM-Usage(GB)", "memory"),
+        ("55100/ 65536", "", "memory"),
+        ("found in NPU 0", "found in NPU 1", "processes"),
+        ("No running processes found in NPU 0", "0   7 | 77 | vllm | 900", "processes"),
+    ],
+)
+def test_a_card_whose_memory_or_processes_are_not_shown_may_be_busy(old, new, lacking):
+    severity, message = said(dies(0, used_mb=55100).replace(old, new), 0)[0]
+    assert (severity, f"it may be busy: its {lacking}" in message) == ("warning", True)
 
 
 def target(directory, cluster):

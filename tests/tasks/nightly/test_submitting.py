@@ -70,3 +70,16 @@ def test_a_batch_script_that_drops_its_arguments_is_refused(tmp_path):
     (tmp_path / "job.sh").write_text("#!/bin/sh\nsrun opledger run --join\n")
     with pytest.raises(InputError, match="must pass its arguments on"):
         Slurm(tmp_path / "job.sh", "tag")
+
+
+def test_a_job_is_asked_after_and_cancelled_on_its_own_cluster_without_the_users_filters(tmp_path, monkeypatch):
+    shown = '[ -z "$SQUEUE_PARTITION" ] && echo "$*" | grep -q -e "--all .*--clusters=far" && echo 7 RUNNING; :'
+    for name, script in {"sbatch": 'echo "7;far"', "squeue": shown, "scancel": 'echo "$@" >"$0.log"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")
+    slurm = Slurm(tmp_path / "scancel", "tag")
+    assert (slurm.submit([]), slurm.ending()) == ("Slurm job 7", "")
+    slurm.cancel()
+    assert (tmp_path / "scancel.log").read_text().endswith("--name=opledger-tag --clusters=far\n")

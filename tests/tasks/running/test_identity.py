@@ -1,10 +1,16 @@
 """Runs keep apart what was measured by another method or on another cluster, and decide nothing by a reason's words."""
 
+from contextlib import closing
+from datetime import datetime, timedelta, timezone
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from made_up import clock_at
 from pretend import Cluster, found, size, sweep
+
+from opledger.tasks.running.begin import begin
+from opledger.tasks.running.request import Request
 
 
 @pytest.fixture
@@ -94,3 +100,13 @@ def test_rewording_every_reason_changes_no_decision(cluster, words):
         rows = pq.read_table(path)
         pq.write_table(rows.set_column(rows.column_names.index("reason"), "reason", pa.repeat(words, len(rows))), path)
     assert not cluster.run(lambda case, *_: 200 if size(case) == 2 else 100).findings and len(cluster.tried) == 4
+
+
+@pytest.mark.parametrize(("job", "hours", "resumes"), [("a", 20, True), ("b", 20, False), ("a", 72, False)])
+def test_a_job_takes_up_only_its_own_recent_run(cluster, job, hours, resumes):
+    request = Request(str(cluster.store), cluster.directory / "config.yaml")
+    arguments = request.store, cluster.site(request), request.workload, False
+    with closing(begin(*arguments, job="a")) as first:
+        first.note(started_at=(datetime.now(timezone.utc) - timedelta(hours=hours)).isoformat())
+    with closing(begin(*arguments, job=job)) as second:
+        assert (second.id == first.id) == resumes
