@@ -75,9 +75,9 @@ def send_capture(name):
     job, kernels = jobs[name], []
     for serial, case in enumerate(job["cases"]):
         before, after = (Kernel("Neg", 1, ",".join(map(str, marker_shape(serial, edge))), "FLOAT") for edge in (0, 1))
-        kernel = case["kernel_type"]
+        kernel, size = case["kernel_type"], json.loads(case["attrs"]).get("num_devices")
         for us in samples_us(case, job["profiled_calls"]):
-            own = Hcom(kernel.split("_")[1], us) if kernel.startswith("hcom_") else Kernel(kernel, us)
+            own = Hcom(kernel.split("_")[1], us, rank_size=size) if size else Kernel(kernel, us)
             kernels += [before, own, after]
     with (
         tempfile.TemporaryDirectory() as directory,
