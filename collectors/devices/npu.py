@@ -108,7 +108,11 @@ def atb_fault() -> str:
         with suppress(AttributeError, RuntimeError, TypeError):
             torch_npu._npu_reshape_and_cache()
     except OSError as error:
-        return str(error.__cause__ or error)
+        # torch and torch_npu each wrap the loader's error, which alone names the missing library or symbol.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return str(cause)
     return ""
 
 

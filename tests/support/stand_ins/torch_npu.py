@@ -110,7 +110,9 @@ def _synchronize():
 
 def _npu_reshape_and_cache(**tensors):
     if "STAND_IN_NO_ATB" in os.environ:
-        raise OSError(None, "Please run 'source set_env.sh'") from OSError("libatb.so: cannot open shared object file")
+        from_torch = OSError("Could not load this library: torch_npu/lib/libop_plugin_atb.so")
+        from_torch.__cause__ = OSError("libatb.so: cannot open shared object file")
+        raise OSError(None, "") from from_torch
     raise RuntimeError("the stand-in has no kernel of ATB")
 
 
