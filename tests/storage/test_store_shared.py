@@ -89,6 +89,8 @@ def test_a_rollback_reaches_every_machine_and_never_undoes_a_publication_unseen(
     assert snapshots.roll_back(b) == first
     assert published(machine("a").database) == {1: 1.0}
     assert objects.under("database") == contents(b.database)
+    # While the rollback holds, no machine publishes, so there would be no race.
+    assert snapshots.lift(b) == first
     before_next_head(monkeypatch, lambda: measure_and_publish(a, {1: 3.0}))
     with pytest.raises(WriteConflict, match="nothing was rolled back"):
         snapshots.roll_back(b, first)
