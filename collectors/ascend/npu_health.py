@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from opledger.collectors.ascend.npu_smi import chips_in, idle_cards, processes_in
+from opledger.collectors.ascend.npu_smi import Chip, Process, chips_in, idle_cards, processes_in
 from opledger.collectors.launch.channel import last_words
 from opledger.collectors.launch.hosts import Host, HostConnections, Slot
 from opledger.core.finding import Finding, Severity
@@ -43,9 +43,7 @@ def read_table(text: str, devices: Collection[int], host: str, tolerated: Collec
     if processes is None:
         message = "npu-smi shows no process table that can be read, so the cards may be busy; see `npu-smi info`"
         yield Finding("npu-busy", "error", message, host)
-    places = {(chip.card, number) for chip in chips.values() for number in (chip.number, None)}
-    accounted_for = idle_cards(text) | {each.card for each in processes or ()}
-    accounted_for -= {each.card for each in processes or () if (each.card, each.chip) not in places}
+    accounted_for = _cards_accounted_for(idle_cards(text), chips.values(), processes or ())
     for device in sorted(devices):
         place = f"{host}:npu{device}"
         if (chip := chips.get(device)) is None:
@@ -69,3 +67,10 @@ def read_table(text: str, devices: Collection[int], host: str, tolerated: Collec
         if not users and used_mb > _IDLE_MB + _IDLE_SHARE * total_mb:
             message = f"has {used_mb:,} of {total_mb:,} MB in use and shows no process; another container may be on it"
             yield Finding("npu-busy", "warning", message, place)
+
+
+def _cards_accounted_for(idle: set[int], chips: Collection[Chip], processes: Collection[Process]) -> set[int]:
+    """The cards that the table of processes speaks of, less those with a process on a chip that is not listed."""
+    listed = {(chip.card, number) for chip in chips for number in (chip.number, None)}
+    doubtful = {each.card for each in processes if (each.card, each.chip) not in listed}
+    return (idle | {each.card for each in processes}) - doubtful

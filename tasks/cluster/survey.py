@@ -44,17 +44,21 @@ class ClusterShape:
 class ProbedCluster:
     """A cluster as its hosts described it.
 
-    `slots` maps each rank to its device. `answers` has each host's facts, and `facts` are the first of them. `lost`
-    maps each host that cannot be used to the reason. `doubts` are the warnings about how the hosts fit together.
+    `slots` maps each rank to its device. `answers` has the facts of each host that answered. `lost` maps each host
+    that cannot be used to the reason. `doubts` are the warnings about how the hosts fit together.
     """
 
     target: ClusterConfig
     shape: ClusterShape
     slots: dict[int, Slot]
-    facts: Facts
+    answers: Mapping[Host, Facts]
     lost: dict[Host, str] = field(default_factory=dict)
     doubts: list[Finding] = field(default_factory=list)
-    answers: Mapping[Host, Facts] = field(default_factory=dict)
+
+    @property
+    def facts(self) -> Facts:
+        """The first host's answer, which stands for the cluster."""
+        return next(iter(self.answers.values()))
 
     @property
     def provenance(self) -> Provenance:
@@ -106,7 +110,7 @@ def survey(target: ClusterConfig) -> ProbedCluster:
     grid, ranks = _place(target, stack, [list(map(int, own)) if stack.kind == "npu" else indices for own in devices])
     memory = min(answer["memory_bytes"] for answer in answers.values())
     shape = ClusterShape(stack, grid, frozenset(ranks), memory, len(indices) if stack.kind == "cpu" else 1)
-    return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), facts, lost, doubts, answers)
+    return ProbedCluster(target, shape, dict(zip(ranks, slots, strict=True)), answers, lost, doubts)
 
 
 def _probe(target: ClusterConfig) -> tuple[list[Host], dict[Host, dict[str, Any]], dict[Host, str]]:

@@ -40,10 +40,10 @@ def begin(
     """
     stack = site.shape.stack
     plan = make_plan(workload, site.shape, store)
-    interrupted = list(interrupted_runs(store, stack))
+    digest, interrupted = _digest(plan), list(interrupted_runs(store, stack))
     last = interrupted[-1] if interrupted else None
-    restarted = job and last and _restarts(last, job, plan)
-    resumed = interrupted.pop() if last and (resume or restarted) and _continues(last, site, workload, plan) else None
+    wanted = resume or (job and last and _restarts(last, job, digest))
+    resumed = interrupted.pop() if last and wanted and _continues(last, site, workload, digest) else None
     notes = {"job": job} if job else {}
     for run in interrupted:
         log.info("recording what the interrupted run %s had measured", run.id)
@@ -61,7 +61,7 @@ def begin(
     histories = read_histories(store, stack, site.target.name)
     chosen = _chosen(plan, site, histories, resume, incremental)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
-    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=_digest(plan), **notes)
+    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=digest, **notes)
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
     findings += (replace(finding, severity="warning") for finding in plan.findings)
@@ -147,13 +147,13 @@ def _digest(plan: Plan) -> str:
     return hashlib.sha256("".join(ids).encode()).hexdigest()[:20]
 
 
-def _restarts(run: Run, job: str, plan: Plan) -> bool:
+def _restarts(run: Run, job: str, digest: str) -> bool:
     """Whether a job is the interrupted run's own, started again. Not every scheduler gives a job a lasting id."""
     age = datetime.now(timezone.utc) - datetime.fromisoformat(run.manifest["started_at"])
-    return (run.manifest.get("job"), run.manifest["asked_for"]) == (job, _digest(plan)) and age < _RESTARTED_WITHIN
+    return (run.manifest.get("job"), run.manifest["asked_for"]) == (job, digest) and age < _RESTARTED_WITHIN
 
 
-def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) -> bool:
+def _continues(run: Run, site: ProbedCluster, workload: Workload, digest: str) -> bool:
     """Whether an interrupted run is the one that is asked for now, under the conditions that it had."""
     now = conditions(site)
     # A job that is started again may get other cards and addresses, which show in its environment.
@@ -161,4 +161,4 @@ def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan) ->
         now["provenance"]["environment"] = run.manifest["provenance"]["environment"]
     same_conditions = all(run.manifest[key] == value for key, value in now.items())
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
-    return same_conditions and same_devices and (run.manifest["asked_for"] == _digest(plan) or not workload.explicit)
+    return same_conditions and same_devices and (run.manifest["asked_for"] == digest or not workload.explicit)

@@ -59,7 +59,7 @@ class Cluster:
             "cache_bytes": 0,
         }
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
-        return ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, facts)
+        return ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, {host: facts})
 
     def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
         request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []

@@ -66,7 +66,7 @@ def supervise(tmp_path):
         f"clusters: {{test: {{stack: {CPU}}}}}\nmeasure: {{startup_timeout: 1m, case_timeout: 20s, export_timeout: 2m}}"
     )
     (target,) = Configuration.load(tmp_path / "config.yaml").targets
-    settings = worker_settings(ProbedCluster(target, assumed_shape(target), {}, {}))
+    settings = worker_settings(ProbedCluster(target, assumed_shape(target), {}, {HOST: {}}))
 
     def run(lanes, *scripts, slots=None):
         workers, attempts = ScriptedWorkers(scripts), []
