@@ -1,6 +1,7 @@
 """`opledger run`."""
 
 import time
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -48,8 +49,12 @@ def run(
     """Measure, check, record and publish."""
     # The imports below take seconds, which count against the budget.
     started = time.monotonic()
-    with options.joining(join, config, cluster, stack) as leader:
-        from opledger.flows.server import prefect_api
+    with options.joining(join, config, cluster, stack) as leader, ExitStack() as running:
+        from opledger.flows.server import starting_prefect
+
+        # Prefect's server, this process and the cluster's workers each spend seconds on imports, and do so together.
+        prefect_api = running.enter_context(starting_prefect())
+        from opledger.tasks.cluster.workers import HeadStart
         from opledger.tasks.running.request import Request
 
         models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
@@ -60,10 +65,11 @@ def run(
             if leader:
                 request.give_to_job(leader.gather(), night, until)
             request.store.runs.mkdir(parents=True, exist_ok=True)
-            with showing_progress(), prefect_api():
+            head_start = HeadStart(request.target, request.workload.plugins)
+            with closing(head_start), showing_progress(), prefect_api:
                 from opledger.flows import collect
 
-                summary = collect.run(request, resume, publish=not night)
+                summary = collect.run(request, resume, not night, head_start)
         except KeyboardInterrupt:
             log.print("interrupted; finished cases are kept, and `opledger run --resume` measures the rest")
             raise typer.Exit(130) from None

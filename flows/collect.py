@@ -5,24 +5,29 @@ from contextlib import closing
 from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
-from opledger.tasks.cluster.devices import worker_settings
+from opledger.tasks.cluster.workers import ClusterWorkers, HeadStart
 from opledger.tasks.running.audit import audit_seconds, measured_layouts, optimiser_commands, steps_to_audit, will_audit
 from opledger.tasks.running.loop import carry_out
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment
 
 
-def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
+def collect_stack(request: Request, resume: bool, publish: bool, head_start: HeadStart | None = None) -> Summary:
     """Surveys, plans, measures and records one stack, each step as a Prefect task. Call it inside a flow."""
     request.store.require_usable()
-    site = tasks.survey_cluster(request.target)
-    worker_settings(site)
+    with closing(head_start or HeadStart(request.target, request.workload.plugins)) as started:
+        return _collect(request, tasks.survey_cluster(started), resume, publish)
+
+
+def _collect(request: Request, workers: ClusterWorkers, resume: bool, publish: bool) -> Summary:
+    site = workers.site
     with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental, request.job)) as run:
         # The audit's steps are simulated first, so that they count against the budget and disturb no timing.
         auditing = publish and will_audit(request.target, request.workload)
         steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
         until = last_moment(run, site, request.started, request.until) - audit_seconds(steps)
-        carry_out(run, site, until, tasks.shard_steps)
+        carry_out(run, site, until, tasks.shard_steps(workers))
+        run.directory.add_findings(workers.finish())
         if not publish and request.target.validation.nightly:
             tasks.time_engine(run, site, request.workload)
         publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None
@@ -33,6 +38,6 @@ def collect_stack(request: Request, resume: bool, publish: bool) -> Summary:
 
 
 @flow(name="opledger-run", persist_result=False, validate_parameters=False)
-def run(request: Request, resume: bool = False, publish: bool = True) -> Summary:
+def run(request: Request, resume: bool = False, publish: bool = True, head_start: HeadStart | None = None) -> Summary:
     """`opledger run`: plan, measure, check, record and publish."""
-    return collect_stack(request, resume, publish)
+    return collect_stack(request, resume, publish, head_start)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -28,15 +28,23 @@ NO_TELEMETRY = {
 TAG = "opledger"
 # Prefect prints a traceback for every error, and opledger reports them itself.
 _DEFAULTS = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+# The embedded server has no pages, and no flow of ours uses Prefect's blocks, which take seconds to register.
+_EMBEDDED = {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
 # Seconds that a server has to answer after it is started. A first start creates the database.
 START_S = 300
 _STOP_S = 5
-# The embedded server, as a program whose argument is the descriptor of its socket. It schedules nothing.
+# The embedded server, as a program whose argument is the descriptor of its socket. It schedules nothing. After its
+# imports it waits for a byte on stdin, and only then opens the database.
 _SERVER = """\
-import socket, sys, uvicorn
+import gc, socket, sys
+gc.disable()
+import uvicorn
 from prefect.server.api.server import create_app
 config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
-uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+gc.freeze()
+gc.enable()
+if sys.stdin.read(1):
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 """
 # A program that waits for its stdin to close, and then sends SIGTERM to the process in its argument. opledger writes a
 # byte first when it exits in good order, and then the program does nothing.
@@ -62,20 +70,37 @@ def new_login() -> str:
 @contextmanager
 def prefect_api() -> Iterator[None]:
     """The server that Prefect's settings name, or else the embedded one, which ends with this process."""
+    with starting_prefect() as api, api:
+        yield
+
+
+@contextmanager
+def starting_prefect() -> Iterator[AbstractContextManager[None]]:
+    """Yields `prefect_api` for later. The embedded server gets through its imports in the meantime."""
     configure_prefect()
+    with ExitStack() as stack:
+        # Prefect's files may name a server too, but reading them takes as long as the head start saves.
+        early = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(_EmbeddedServer())
+        yield _api(early)
+
+
+@contextmanager
+def _api(early: "_EmbeddedServer | None") -> Iterator[None]:
     from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
     from opledger.flows.logs import run_logs
 
     settings = get_current_settings()
     if settings.api.url:
+        if early:
+            early.close()
         _require_answer(settings.api.url)
         with run_logs():
             yield
         return
-    login = new_login()
-    with _embedded_server(settings.home, login) as url:
-        ours: dict[Any, str] = {PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: login}
+    with early or _EmbeddedServer() as server:
+        server.serve(settings.home)
+        ours: dict[Any, str] = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.login}
         # The variables are for the processes that this one starts.
         variables = {setting.name: value for setting, value in ours.items()}
         with temporary_settings(ours), patch.dict(os.environ, variables), run_logs():
@@ -85,40 +110,50 @@ def prefect_api() -> Iterator[None]:
                 _flush_records()
 
 
-@contextmanager
-def _embedded_server(home: Path, login: str) -> Iterator[str]:
-    """Runs a server on the user's own Prefect database, and yields its address.
+class _EmbeddedServer(ExitStack):
+    """A server on the user's own Prefect database. Its process starts at once, and answers after `serve`.
 
     It has a session of its own, because Ctrl-C reaches a whole process group. With its server gone, Prefect would wait
     for ever to report the interruption.
     """
-    import httpx
 
-    home.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"PREFECT_SERVER_API_AUTH_STRING": login, "PREFECT_SERVER_UI_ENABLED": "false"}
-    with ExitStack() as stack:
-        errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+    def __init__(self) -> None:
+        super().__init__()
+        self.login = new_login()
+        environment = os.environ | {"PREFECT_SERVER_API_AUTH_STRING": self.login} | _EMBEDDED
+        if home := environment.get("PREFECT_HOME"):
+            environment["PREFECT_HOME"] = str(Path(home).expanduser().absolute())
+        self._errors = self.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            # In the user's own directory it would import their modules and read their files as its settings.
+            self._process = Popen(
+                [sys.executable, "-c", _SERVER, str(listener.fileno())], env=environment, cwd=sys.prefix,
+                stdin=subprocess.PIPE, stdout=self._errors, stderr=self._errors, bufsize=0,
+                pass_fds=[listener.fileno()], start_new_session=True,
+            )  # fmt: skip
+        self.enter_context(self._process)
+        self.enter_context(ending_with_us(self._process.pid))
+        self.callback(stop, self._process, _STOP_S)
+
+    def serve(self, home: Path) -> None:
+        import httpx
+
+        assert self._process.stdin
+        home.mkdir(parents=True, exist_ok=True)
         # Two first starts would both migrate the database.
         with (home / "opledger-start.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-                server = Popen(
-                    [sys.executable, "-c", _SERVER, str(listener.fileno())], env=environment, cwd=home,
-                    stdin=subprocess.DEVNULL, stdout=errors, stderr=errors,
-                    pass_fds=[listener.fileno()], start_new_session=True,
-                )  # fmt: skip
-            stack.enter_context(ending_with_us(server.pid))
-            stack.callback(stop, server, _STOP_S)
             try:
+                self._process.stdin.write(b".")
                 # The socket listens already, so the answer comes when the server is ready.
-                httpx.get(f"{url}/health", timeout=START_S, trust_env=False)
-            except httpx.TransportError:
-                errors.seek(0)
-                cause = next((line for line in reversed(errors.readlines()) if "Error" in line), "it does not answer")
+                httpx.get(f"{self.url}/health", timeout=START_S, trust_env=False)
+            except (httpx.TransportError, BrokenPipeError):
+                self._errors.seek(0)
+                lines = reversed(self._errors.readlines())
+                cause = next((line for line in lines if "Error" in line), "it does not answer")
                 message = f"Prefect's embedded server did not start ({cause.strip()}); try an empty PREFECT_HOME"
                 raise OpledgerError(message) from None
-        yield url
 
 
 def stop(process: "Popen[bytes]", patience_s: float) -> None:

@@ -1,13 +1,14 @@
 """The steps as Prefect tasks. They are called directly: a submitted task's clean-up does not run on cancellation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import quote
 
-from opledger.tasks.cluster import survey
+from opledger.tasks.cluster.workers import ClusterWorkers, HeadStart
 from opledger.tasks.publishing import publish
 from opledger.tasks.running import begin, measure
 from opledger.tasks.running.audit import audit_stack
@@ -31,14 +32,16 @@ def step(name: str, function: Callable[_Arguments, _Result]) -> Callable[_Argume
     return call
 
 
-survey_cluster = step("survey", survey.survey)
+def shard_steps(workers: ClusterWorkers) -> Steps:
+    return Steps(partial(_measure, workers), _check_capture, _check, _record)
+
+
+survey_cluster = step("survey", HeadStart.workers)
 plan = step("plan", begin.begin)
-shard_steps = Steps(
-    measure=step("measure", measure.measure),
-    check_capture=step("check-capture", measure.check_capture),
-    check=step("check", Run.check),
-    record=step("record", Run.record),
-)
+_measure = step("measure", measure.measure)
+_check_capture = step("check-capture", measure.check_capture)
+_check = step("check", Run.check)
+_record = step("record", Run.record)
 publish_store = step("publish", publish.publish)
 audit = step("audit", audit_stack)
 time_engine = step("time-engine", time_for_night)

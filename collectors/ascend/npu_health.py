@@ -16,6 +16,7 @@ def card_findings(connections: HostConnections, slots: Sequence[Slot], tolerated
     """Runs `npu-smi info` on each host, and yields a finding for each card that is unhealthy or in use.
 
     Call it while holding the device locks. Otherwise another opledger run would be reported as a foreign process.
+    The finding about a process has its id as `seen`.
     """
     hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not connections.lost(host)]
     for ending in connections.call(hosts, _ANSWER_S, ["npu-smi", "info"]):
@@ -58,7 +59,7 @@ def read_table(text: str, devices: Collection[int], host: str, tolerated: Collec
         users = [each for each in processes or () if each.card == chip.card and each.chip in (None, chip.number)]
         for user in users:
             message = f"in use by process {user.id} {user.name}; stop it, or leave the card out of `devices`"
-            yield Finding("npu-busy", "error", message, place)
+            yield Finding("npu-busy", "error", message, place, seen=user.id)
         if not users and processes is not None and not (chip.memory_mb and chip.card in accounted_for):
             lacking = "its processes" if chip.memory_mb else "its memory in use"
             yield Finding("npu-smi", "warning", f"it may be busy: {lacking} cannot be read from `npu-smi info`", place)

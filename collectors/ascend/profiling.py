@@ -14,7 +14,7 @@ from opledger.collectors.captures.kernels import read_kernels
 from opledger.collectors.captures.layout import find_captures
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import HostConnections, HostError
-from opledger.collectors.launch.supervisor import Launch, Rank, WorkerSettings
+from opledger.collectors.launch.pool import Launch, Rank, WorkerSettings
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding

@@ -76,7 +76,7 @@ class Device:
         raise NotImplementedError
 
     def release(self) -> None:
-        """Gives back the memory of the last case."""
+        """Gives back the memory that the allocator has kept for reuse."""
 
 
 class EventTimedDevice(Device):

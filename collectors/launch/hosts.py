@@ -143,6 +143,7 @@ class HostConnections:
     def __init__(self, hosts: Sequence[Host], plugins: Sequence[str] = ()) -> None:
         self._events: queue.Queue[Event] = queue.Queue()
         self._backlog: deque[Event] = deque()
+        self._passed_over: deque[Event] = deque()
         self._connections: dict[Host, _Connection] = {}
         self._hosts, self._archive, self._started = list(dict.fromkeys(hosts)), bundle(tuple(plugins)), 0
 
@@ -200,14 +201,20 @@ class HostConnections:
             taken |= {(locks, name) for name in names}
             self._connections[host].send("lock", names=sorted(names))
             held = False
-            while not self.lost(host) and (event := self.next_event(0.2) or {}).get("event") != "locked":
+            while not self.lost(host) and (event := self._next_about(None) or {}).get("event") != "locked":
                 if event.get("event") == "waiting":
                     held = True
                     announce(f"waiting for {event['device']} on {host.name}, which another run is using")
                 if held and time.monotonic() > deadline:
                     raise HostError(f"{host.name}: another run has held the devices for {wait_s:.0f} s")
 
+    def open_locks(self, slots: Sequence[Slot]) -> None:
+        """Lets the workers that start from now on hold these devices' locks, once `lock` has taken them."""
+        for host in {slot.host for slot in slots}:
+            self._connections[host].send("open_locks", names=[slot.identity for slot in slots if slot.host == host])
+
     def unlock(self) -> None:
+        """A lock lasts until the workers that inherited it have ended too."""
         for connection in self._connections.values():
             connection.send("unlock")
 
@@ -234,26 +241,37 @@ class HostConnections:
         connection.running.add(name)
         connection.send("start", name=name, argv=list(argv), job=job, env=dict(host.env), defaults=dict(defaults or {}))
 
+    def order(self, host: Host, name: str, order: Any) -> None:
+        self._connections[host].send("order", name=name, order=order)
+
     def kill(self, host: Host, name: str, pid: int | None = None) -> None:
         self._connections[host].send("kill", name=name, pid=pid)
 
     def next_event(self, timeout_s: float) -> Event | None:
+        if self._passed_over:
+            return self._passed_over.popleft()
         if not self._backlog:
             self._receive(timeout_s)
         return self._backlog.popleft() if self._backlog else None
 
-    def call(self, hosts: Sequence[Host], timeout_s: float, argv: Sequence[str] = (), job: Any = None) -> list[Event]:
-        """Runs one process on each host, and returns their `exit` events, each with the `answer` that it gave, if any.
+    def _next_about(self, *names: str | None) -> Event | None:
+        """The next event if it is about a named process, or for None about none. Others wait for `next_event`."""
+        if not self._backlog:
+            self._receive(0.2)
+        if self._backlog and self._backlog[0].get("name") not in names:
+            self._passed_over.append(self._backlog.popleft())
+            return None
+        return self._backlog.popleft() if self._backlog else None
 
-        Nothing else may be running, because the events of other processes are dropped.
-        """
+    def call(self, hosts: Sequence[Host], timeout_s: float, argv: Sequence[str] = (), job: Any = None) -> list[Event]:
+        """Runs one process on each host, and returns their `exit` events, each with any `answer` that it gave."""
         names = {self.new_name(): host for host in hosts}
         for name, host in names.items():
             self.start(host, name, argv, job)
         endings: dict[str, Event] = {name: {} for name in names}
         deadline = time.monotonic() + timeout_s
         while running := [name for name in names if "code" not in endings[name]]:
-            if (event := self.next_event(0.2)) and event.get("name") in names:
+            if event := self._next_about(*names):
                 endings[event["name"]] |= event
             elif time.monotonic() > deadline:
                 for name in running:
@@ -265,7 +283,7 @@ class HostConnections:
         """Copies what a finished process left in its output directory."""
         self._connections[host].send("send", name=name)
         with tempfile.TemporaryFile() as stream:
-            while (event := self.next_event(0.2) or {}).get("event") != "sent":
+            while (event := self._next_about(name) or {}).get("event") != "sent":
                 if self.lost(host):
                     raise HostError(self.lost(host))
                 if event.get("event") == "chunk":

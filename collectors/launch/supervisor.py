@@ -3,213 +3,129 @@
 import math
 import re
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Literal
 
 from opledger.collectors.launch.attempt import Attempt
-from opledger.collectors.launch.bundle import bundled_names
 from opledger.collectors.launch.channel import last_words
-from opledger.collectors.launch.environment import engine_defaults, hccl_defaults, network_defaults
-from opledger.collectors.launch.hosts import Event, Host, HostConnections, Slot
-from opledger.collectors.operators.builtin.moe import hccl_buffer_mib
-from opledger.collectors.operators.engine import Launching
-from opledger.collectors.worker.journal import OUT_OF_MEMORY
-from opledger.core.case import Case
+from opledger.collectors.launch.hosts import Event, HostConnections
+from opledger.collectors.launch.lanes import MOST_HANDED, Lane
+from opledger.collectors.launch.pool import Launch, Needs, Rank, WorkerPool, WorkerSettings
+from opledger.collectors.worker.markers import MAX_CASES
+from opledger.collectors.worker.messages import OUT_OF_MEMORY
 from opledger.core.measurement import Status
-from opledger.core.stack import DeviceKind
-from opledger.core.stopping import StoppingRule
 
-MSPROF_SWITCHES = ("--task-time=l1", "--ai-core=on", "--aic-metrics=PipeUtilization")
 # What HCCL and the operating system log when a port is in use. No case is blamed for that.
 _PORT_TAKEN = re.compile(r"EJ0003|EI0019|Address already in use")
 # Starts in a row that may fail before reaching a case. After that many, all of the lane's cases fail.
 _FRUITLESS_STARTS = 2
 # Seconds between two looks at the deadlines.
 _TICK_S = 0.1
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    """How cases are measured. With a `profiler`, times come from its capture.
-
-    `environment` has the variables that the run records.
-    """
-
-    kind: DeviceKind
-    cache: Literal["hot", "cold"]
-    rule: StoppingRule
-    profiler: Literal["msprof", "torch_npu"] | None
-    profiled_calls: int
-    plugins: tuple[str, ...]
-    startup_timeout_s: float
-    case_timeout_s: float
-    export_timeout_s: float
-    launching: Launching = field(default_factory=Launching)
-    environment: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Rank:
-    """One worker process. `done` says that it got through all its cases, and `ending` is its `exit` event."""
-
-    slot: Slot
-    name: str
-    started: bool = False
-    pid: int | None = None
-    done: bool = False
-    ending: Event | None = None
-
-
-@dataclass(eq=False)
-class Launch:
-    """One start of a lane's workers.
-
-    `attempts` are the results so far, in the order of `cases`. `failure` is the status and the reason with which the
-    workers were stopped; an empty reason is later taken from their logs.
-    """
-
-    ranks: list[Rank]
-    cases: list[Case]
-    attempts: list[Attempt] = field(default_factory=list)
-    in_case: bool = False
-    ended: list[Rank] = field(default_factory=list)
-    failure: tuple[Status, str] | None = None
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether the workers have finished starting, and have reached their first case."""
-        return self.in_case or bool(self.attempts)
-
-
-class Lane:
-    """A list of cases and the devices that measure them together: one device, or a group's ranks."""
-
-    def __init__(self, slots: Sequence[Slot], cases: Sequence[Case]) -> None:
-        self.slots, self.pending = list(slots), deque(cases)
-        self.launch: Launch | None = None
-        self.deadline = math.inf
-        self.fruitless_starts = 0
+# A profiler's capture takes no further cases after this many seconds. Its vendor advises against longer ones, and an
+# interrupted run loses a capture's times.
+_LONGEST_CAPTURE_S = 300
 
 
 class Supervisor:
-    """Starts workers for each lane, holds them to their deadlines, and starts new ones after a failure.
+    """Carries out one round: hands the lanes' cases to workers, enforces their deadlines, and replaces failed ones.
 
     `deliver` gets each attempt as it ends, except those whose time must first be read from a profiler's capture.
-    Those stay in `launches`. Deadlines and `starting_seconds` are measured on `clock`.
+    Those stay in `launches`. `precisions` has, by case id, those that need less than the configured precision.
+    Deadlines and `starting_seconds` are measured on `clock`.
     """
 
     def __init__(
         self,
-        connections: HostConnections,
-        settings: WorkerSettings,
-        logs: Path,
+        pool: WorkerPool,
         deliver: Callable[[Attempt], None],
+        precisions: Mapping[str, float] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._connections, self._settings, self._logs, self._deliver = connections, settings, logs, deliver
-        self._clock = clock
+        self._pool, self._settings, self._deliver, self._clock = pool, pool.settings, deliver, clock
+        self._precisions = precisions or {}
+        self._lanes: Sequence[Lane] = ()
+        self._needs = Needs()
+        # The lanes that have workers.
+        self._lane_of: dict[Launch, Lane] = {}
+        # The lanes whose capture is full. Their remaining cases are left without an attempt, for the next round.
+        self._full: set[Lane] = set()
         self.launches: list[Launch] = []
         # Wall time within `run` during which workers were starting and no running worker had begun a case.
         # It includes the restarts after failures. Lanes that start together count once.
         self.starting_seconds = 0.0
 
     def run(self, lanes: Sequence[Lane], until: float = math.inf) -> None:
-        """Returns when every case has an attempt, or when the clock has passed `until`."""
-        owners: dict[str, tuple[Lane, Rank]] = {}
+        """Returns when every case has an attempt or the captures are full, or when the clock has passed `until`."""
+        self._lanes, self._needs = lanes, Needs.of([case for lane in lanes for case in lane.pending], self._settings)
+        self._pool.make_room([lane.slots for lane in lanes], self._needs)
         tended = -math.inf
-        while any(lane.launch or lane.pending for lane in lanes):
+        while self._lane_of or any(lane.pending and lane not in self._full for lane in lanes):
             # A large cluster sends thousands of events a second, and has hundreds of lanes to look at.
             if (now := self._clock()) - tended >= _TICK_S:
-                owners |= self._tend(lanes, now, until)
+                self._tend(now, until)
                 tended = now
-            event = self._connections.next_event(_TICK_S)
-            if not any(lane.launch.has_begun for lane in lanes if lane.launch) and any(lane.launch for lane in lanes):
+            news = self._pool.next_event(_TICK_S) if self._lane_of else None
+            if self._lane_of and not any(launch.has_begun for launch in self._lane_of):
                 self.starting_seconds += self._clock() - now
-            if event and event.get("name") in owners:
-                lane, rank = owners[event["name"]]
-                self._handle(lane, rank, event)
-                tended = tended if lane.launch or not lane.pending else -math.inf
+            if news and (lane := self._lane_of.get(news[0])):
+                self._handle(lane, *news)
+            tended = tended if self._lane_of else -math.inf
 
-    def _tend(self, lanes: Sequence[Lane], now: float, until: float) -> dict[str, tuple[Lane, Rank]]:
-        """Enforces the deadlines, and starts the lanes that wait. Returns the new workers by name.
+    def _tend(self, now: float, until: float) -> None:
+        """Enforces the deadlines, and starts the lanes that wait.
 
         Hosts that are one machine may have the same device, and then their lanes take turns.
         """
-        started: dict[str, tuple[Lane, Rank]] = {}
-        busy = {slot.device for lane in lanes if lane.launch for slot in lane.slots}
-        for lane in lanes:
+        busy = {slot.device for lane in self._lane_of.values() for slot in lane.slots}
+        # Idle workers may be why new ones cannot start, as on a GPU that admits one process.
+        if not busy and any(lane.fruitless_starts and lane.pending for lane in self._lanes):
+            self._pool.dismiss()
+        for lane in self._lanes:
             if now > until and lane.pending:
                 lane.pending.clear()
                 self._stop(lane, "skipped", "the budget ran out")
-            if lane.launch is None and lane.pending and busy.isdisjoint(slot.device for slot in lane.slots):
+            waits = lane.launch is None and lane.pending and lane not in self._full
+            held_up = lane.fruitless_starts and self._pool.idle
+            if waits and not held_up and busy.isdisjoint(slot.device for slot in lane.slots):
                 busy.update(slot.device for slot in lane.slots)
-                started |= {rank.name: (lane, rank) for rank in self._launch(lane).ranks}
+                self._begin(lane)
             elif now > lane.deadline:
                 self._time_out(lane)
-        return started
 
-    def _launch(self, lane: Lane) -> Launch:
-        lane.launch = Launch([Rank(slot, self._connections.new_name()) for slot in lane.slots], list(lane.pending))
-        lane.deadline = self._clock() + self._settings.startup_timeout_s
-        self.launches.append(lane.launch)
-        # Across hosts, the others start once rank 0 has said where it listens.
-        if len({slot.host for slot in lane.slots}) > 1:
-            self._start(lane.launch, range(1), {"address": lane.slots[0].host.address})
-        else:
-            self._start(lane.launch, range(len(lane.slots)), None)
-        return lane.launch
+    def _begin(self, lane: Lane) -> None:
+        lane.launch = launch = self._pool.take(lane.slots, self._needs)
+        self._lane_of[launch] = lane
+        self.launches.append(launch)
+        patience_s = self._settings.case_timeout_s if launch.has_begun else self._settings.startup_timeout_s
+        lane.deadline = self._clock() + patience_s
+        self._supply(lane, launch, math.inf)
 
-    def _start(self, launch: Launch, indices: range, endpoint: Event | None) -> None:
-        """Starts some of a launch's ranks. They meet at `endpoint`, or without one in a file on their host."""
-        settings, first = self._settings, launch.ranks[0]
-        timeout_s = settings.startup_timeout_s + settings.case_timeout_s
-        job = {
-            "task": "measure",
-            "kind": settings.kind,
-            "plugins": bundled_names(settings.plugins),
-            "cache": settings.cache,
-            "rule": asdict(settings.rule),
-            "profiler": settings.profiler,
-            "profiled_calls": settings.profiled_calls,
-            "launching": asdict(settings.launching),
-            "cases": [case.to_json() for case in launch.cases],
-        }
-        defaults = engine_defaults(settings.kind) if settings.launching.engine else {}
-        if settings.kind == "npu":
-            buffer_mib = hccl_buffer_mib(launch.cases)
-            start = self.launches.index(launch) + 1
-            defaults |= hccl_defaults(first.slot, start, timeout_s, buffer_mib, settings.environment)
-        devices: dict[Host, list[int]] = defaultdict(list)
-        for rank in launch.ranks:
-            devices[rank.slot.host].append(rank.slot.index)
-        for index in indices:
-            rank = launch.ranks[index]
-            host, rank.started = rank.slot.host, True
-            home = self._connections.home(host)
-            group = {"rank": index, "size": len(launch.ranks), "devices": devices[host], "timeout_s": timeout_s}
-            group |= endpoint or {"file": f"{home}/{first.name}.rendezvous"}
-            msprof = ["msprof", f"--output={home}/{rank.name}/output", *MSPROF_SWITCHES]
-            self._connections.start(
-                host,
-                rank.name,
-                msprof if settings.profiler == "msprof" else (),
-                job | {"device": rank.slot.index, "group": group if launch.ranks[1:] else None},
-                defaults | network_defaults(host if endpoint else None, settings.environment),
-            )
-
-    def _handle(self, lane: Lane, rank: Rank, event: Event) -> None:
-        launch, kind = lane.launch, event["event"]
-        if launch is None or rank not in launch.ranks:
+    def _supply(self, lane: Lane, launch: Launch, last_case_seconds: float) -> None:
+        """Keeps the workers in work. Once there is none, they become idle, or under a profiler end."""
+        if launch.failure or launch.closing:
             return
-        if kind == "alive":
-            rank.pid = event["pid"]
-        elif kind == "listening" and not launch.failure:
-            self._start(launch, range(1, len(launch.ranks)), {"address": rank.slot.host.address, "port": event["port"]})
-        elif kind in ("start", "result", "done"):
+        is_long = self._clock() - launch.begun_at > _LONGEST_CAPTURE_S
+        if launch.profiler and (is_long or len(launch.cases) > MAX_CASES - MOST_HANDED):
+            self._full.add(lane)
+            return self._pool.close(launch)
+        if not lane.pending and len(lane.slots) == 1:
+            lane.take_from(self._lanes)
+        if cases := lane.hand_out(last_case_seconds):
+            self._pool.order(launch, cases, self._precisions, lane.handed == len(lane.pending), self._needs)
+        elif not lane.pending and launch.profiler:
+            self._pool.close(launch)
+        elif not lane.pending:
+            self._leave(lane, launch)
+            self._pool.idle.append(launch)
+
+    def _leave(self, lane: Lane, launch: Launch) -> None:
+        lane.launch, lane.deadline, lane.handed = None, math.inf, 0
+        del self._lane_of[launch]
+
+    def _handle(self, lane: Lane, launch: Launch, rank: Rank, event: Event) -> None:
+        kind = event["event"]
+        if kind in ("start", "result", "done"):
             launch.in_case, rank.done = kind == "start", kind == "done"
+            launch.begun_at = min(launch.begun_at, self._clock())
             if not launch.failure:
                 lane.deadline = self._clock() + (
                     self._settings.export_timeout_s if rank.done else self._settings.case_timeout_s
@@ -217,22 +133,23 @@ class Supervisor:
             if kind == "result":
                 facts = {key: value for key, value in event.items() if key not in ("event", "name", "host")}
                 self._finish_case(
-                    lane, launch, Attempt(launch.cases[len(launch.attempts)].id, **facts, place=_place(lane))
+                    lane, launch, Attempt(launch.cases[len(launch.attempts)].id, **facts, place=lane.place)
                 )
         elif kind == "exit":
-            rank.ending = event
-            launch.ended.append(rank)
             # Only the `done` event shows success. The exit status does not: msprof exits with 0 after a crash, and
             # torch_npu can crash while exiting.
             if not rank.done:
                 self._stop(lane, "crashed", "")
-            if all(each.ending or not each.started for each in launch.ranks):
+            if launch.has_ended:
                 self._settle(lane, launch)
 
     def _finish_case(self, lane: Lane, launch: Launch, attempt: Attempt) -> None:
         launch.attempts.append(attempt)
+        lane.fruitless_starts = 0
         if lane.pending:
             lane.pending.popleft()
+            lane.handed -= 1
+        self._supply(lane, launch, attempt.device_seconds)
         if attempt.timing != "kernel":
             self._deliver(attempt)
 
@@ -241,8 +158,7 @@ class Supervisor:
         if lane.launch.failure or lane.launch.ranks[0].done:
             # Only a profiler's export, or a shutdown, is left. The results stand.
             lane.deadline = math.inf
-            for rank in lane.launch.ranks:
-                self._connections.kill(rank.slot.host, rank.name)
+            self._pool.kill(lane.launch)
         elif lane.launch.has_begun:
             self._stop(lane, "timeout", f"no result within {self._settings.case_timeout_s:g} s")
         else:
@@ -253,19 +169,14 @@ class Supervisor:
             return
         lane.launch.failure = (status, reason)
         lane.deadline = self._clock() + self._settings.export_timeout_s
-        for rank in lane.launch.ranks:
-            self._connections.kill(rank.slot.host, rank.name, rank.pid if self._settings.profiler == "msprof" else None)
+        self._pool.kill(lane.launch, spare_profiler=True)
 
     def _settle(self, lane: Lane, launch: Launch) -> None:
-        """Once all ranks have ended: keeps their logs, and decides which cases a failure is recorded against."""
-        lane.launch, lane.deadline = None, math.inf
-        endings = [(launch.ranks.index(rank), rank.ending) for rank in launch.ended if rank.ending]
-        for index, ending in endings:
-            if ending["log"].strip():
-                self._logs.mkdir(parents=True, exist_ok=True)
-                (self._logs / f"{launch.ranks[index].name}.log").write_text(ending["log"], encoding="utf-8")
+        """Once all ranks have ended: decides which cases a failure is recorded against."""
+        self._leave(lane, launch)
         if launch.failure is None or not lane.pending:
             return
+        endings = [(launch.ranks.index(rank), rank.ending) for rank in launch.ended if rank.ending]
         status, reason = launch.failure
         if not reason:
             # When one rank dies, its peers are stopped, or first complain of the connection. They are not the cause.
@@ -274,16 +185,20 @@ class Supervisor:
             )
             reason = (f"rank {index}: " if len(launch.ranks) > 1 else "") + last_words(ending["code"], ending["log"])
             status = "out_of_memory" if OUT_OF_MEMORY.search(reason) else status
-        lost = next(filter(None, (self._connections.lost(slot.host) for slot in lane.slots)), "")
+        lost = next(filter(None, (self._pool.connections.lost(slot.host) for slot in lane.slots)), "")
         blamed = launch.in_case and not lost and not any(_PORT_TAKEN.search(ending["log"]) for _, ending in endings)
         lane.fruitless_starts = 0 if blamed or launch.attempts else lane.fruitless_starts + 1
         if blamed:
-            self._deliver(Attempt(lane.pending.popleft().id, status, reason, place=_place(lane)))
+            self._deliver(Attempt(lane.pending.popleft().id, status, reason, place=lane.place))
         elif lost or lane.fruitless_starts >= _FRUITLESS_STARTS:
             reason = lost or f"the worker could not start: {reason}"
             while lane.pending:
-                self._deliver(Attempt(lane.pending.popleft().id, status, reason, retry=bool(lost), place=_place(lane)))
+                self._deliver(Attempt(lane.pending.popleft().id, status, reason, retry=bool(lost), place=lane.place))
 
 
-def _place(lane: Lane) -> str:
-    return " ".join(map(str, lane.slots))
+def attempts_at(lane: Lane, connections: HostConnections, settings: WorkerSettings) -> list[Attempt]:
+    """Measures one lane with workers of its own, which end with it."""
+    pool, attempts = WorkerPool(connections, settings), list[Attempt]()
+    Supervisor(pool, attempts.append).run([lane])
+    pool.dismiss()
+    return attempts

@@ -29,7 +29,7 @@ class GpuStates:
 
 
 def gpu_states(connections: HostConnections, slots: Sequence[Slot]) -> GpuStates:
-    """Asks each host about its cards. Call it while holding the device locks, and while no worker runs."""
+    """Asks each host about its cards. Call it while holding the device locks. A user's finding has its id as `seen`."""
     hosts = [host for host in dict.fromkeys(slot.host for slot in slots) if not connections.lost(host)]
     answers = (connections.call(hosts, _ANSWER_S, ["nvidia-smi", each, "--format=csv,noheader"]) for each in _QUERIES)
     states = GpuStates()
@@ -63,7 +63,7 @@ def _card_findings(place: str, card: Sequence[str], users: Sequence[Sequence[str
     clock, memory, reasons = card
     for user in users:
         message = f"in use by process {' '.join(user)}; stop it, or leave the card out of `devices`"
-        yield Finding("gpu-busy", "error", message, place)
+        yield Finding("gpu-busy", "error", message, place, seen="".join(user[:1]))
     if not users and _number(memory) > _IDLE_MIB:
         message = f"has {memory} in use and shows no process; another container may be on it"
         yield Finding("gpu-busy", "warning", message, place)

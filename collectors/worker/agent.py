@@ -1,4 +1,4 @@
-"""The supervisor's agent on a host. It holds the device locks, starts and ends processes, and relays their journals.
+"""The supervisor's agent on a host. It holds the device locks, starts and ends processes, and relays their messages.
 
 Commands arrive on stdin and events leave on stdout, a JSON line each, so any channel will do.
 When stdin closes, however the supervisor ended, it kills what it started and removes its directory. It never
@@ -24,11 +24,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from opledger.collectors.worker.journal import FILE_NAME
-from opledger.collectors.worker.locks import lock_space, try_lock
+from opledger.collectors.worker.locks import lock_space, open_lock, try_lock
+from opledger.collectors.worker.messages import JOURNAL_FILE, OrderSender
 
 # Seconds between the events that tell the supervisor that this host is alive.
 HEARTBEAT_S = 1.0
+# Seconds between two looks at the processes and their journals.
+_POLL_S = 0.02
 # How much of the end of a process's output is sent with its `exit` event.
 _LOG_TAIL_BYTES = 16_384
 
@@ -38,9 +40,10 @@ class _Process:
 
     def __init__(self, directory: Path, argv: list[str], env: dict[str, str], locks: list[int]) -> None:
         self.directory = directory
-        (directory / FILE_NAME).touch()
-        self.journal = (directory / FILE_NAME).open("rb")
+        (directory / JOURNAL_FILE).touch()
+        self.journal = (directory / JOURNAL_FILE).open("rb")
         self.partial = b""
+        self.orders = OrderSender(directory)
         # Whether it was still running when the supervisor asked for its end.
         self.stopped = False
         with (directory / "log").open("wb") as log:
@@ -80,7 +83,8 @@ class HostAgent:
     def __init__(self, bundle: Path) -> None:
         self._bundle, self._home = bundle, bundle.parent
         self._processes: dict[str, _Process] = {}
-        self._locks: list[int] = []
+        # The open lock files, by device. Not all need be locked yet.
+        self._locks: dict[str, int] = {}
         self._wanted: list[str] | None = None
         self._patience_s = math.inf
 
@@ -98,7 +102,7 @@ class HostAgent:
             heard = beaten = time.monotonic()
             while time.monotonic() - heard < self._patience_s or not commands.empty():
                 with suppress(queue.Empty):
-                    if (command := commands.get(timeout=0.03)) is None:
+                    if (command := commands.get(timeout=_POLL_S)) is None:
                         return
                     getattr(self, f"_do_{command.pop('do')}")(**command)
                     heard = time.monotonic()
@@ -117,15 +121,19 @@ class HostAgent:
         """A broken network closes no pipe, so a remote agent also gives up after this much silence."""
         self._patience_s = patience_s
 
+    def _do_open_locks(self, names: list[str]) -> None:
+        """Lets workers that start before the devices are locked inherit the locks all the same."""
+        self._locks |= {name: open_lock(name) for name in names if name not in self._locks}
+
     def _do_lock(self, names: list[str]) -> None:
+        self._do_open_locks(names)
         self._wanted = sorted(names)
         self._take_locks()
         if self._wanted:
             _emit(event="waiting", device=self._wanted[0])
 
     def _take_locks(self) -> None:
-        while self._wanted and (descriptor := try_lock(self._wanted[0])) is not None:
-            self._locks.append(descriptor)
+        while self._wanted and try_lock(self._locks[self._wanted[0]]):
             self._wanted.pop(0)
         if self._wanted == []:
             self._wanted = None
@@ -133,7 +141,7 @@ class HostAgent:
 
     def _do_unlock(self) -> None:
         while self._locks:
-            os.close(self._locks.pop())
+            os.close(self._locks.popitem()[1])
 
     def _do_start(self, name: str, argv: list[str], job: Any, env: dict[str, str], defaults: dict[str, str]) -> None:
         """Runs `argv` followed, if there is a job, by the worker's command line."""
@@ -151,9 +159,13 @@ class HostAgent:
                 worker = [str(script)]
             argv = [*argv, *worker]
         try:
-            self._processes[name] = _Process(directory, argv, environment, self._locks)
+            self._processes[name] = _Process(directory, argv, environment, list(self._locks.values()))
         except OSError as error:
             _emit(event="exit", name=name, code=127, log=f"cannot run {argv[0]}: {error.strerror}")
+
+    def _do_order(self, name: str, order: Any) -> None:
+        if process := self._processes.get(name):
+            process.orders.send(order)
 
     def _do_kill(self, name: str, pid: int | None) -> None:
         """Kills the process's whole group, or with `pid` only that worker, so that its profiler can still export."""
@@ -178,6 +190,7 @@ class HostAgent:
             if code is not None:
                 process.kill()
                 process.journal.close()
+                process.orders.close()
                 del self._processes[name]
                 has_output = any((process.directory / "output").iterdir())
                 stopped = process.stopped and code in (0, -signal.SIGKILL)

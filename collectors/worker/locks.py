@@ -26,16 +26,19 @@ def _directory() -> Path:
     return directory
 
 
-def try_lock(name: str) -> int | None:
-    """A descriptor that holds the lock, or None if another process has it."""
+def open_lock(name: str) -> int:
+    """A descriptor of a device's lock file. Once it is locked, so is every copy that a child has inherited."""
     path = _directory() / f"{name}.lock"
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o444)
-    descriptor = os.open(path, os.O_RDONLY)
+    return os.open(path, os.O_RDONLY)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Takes the lock, unless another process has it."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        return False
+    return True

@@ -4,6 +4,7 @@ import faulthandler
 import fcntl
 import gc
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import threading
 from pathlib import Path
 
 from opledger.collectors.operators.vllm_ascend import expose_custom_operators
-from opledger.collectors.worker.journal import Journal
+from opledger.collectors.worker.messages import Journal, orders_in
 from opledger.collectors.worker.replay_case import ENGINE_STEP, REPLAY
 
 
@@ -39,9 +40,11 @@ def work(directory: Path) -> None:
         journal.report("answer", answer=probe(job["kind"], job.get("engine")) | describe_network(job["names"]))
     elif job["task"] == "analyse":
         importlib.import_module("torch_npu.profiler.profiler").analyse(job["capture"])
-    else:
-        worker = {REPLAY: Replayer, ENGINE_STEP: StepTimer}.get(job["cases"][0]["kernel_type"], Measurer)
-        worker(job, ADAPTERS[job["kind"]](job["device"]), journal, directory / "output").run()
+    elif first := next(orders := orders_in(directory), None):
+        # A worker may be started before its device is locked, so only an order lets it touch the device.
+        worker = {REPLAY: Replayer, ENGINE_STEP: StepTimer}.get(first["cases"][0]["kernel_type"], Measurer)
+        device = ADAPTERS[job["kind"]](job["device"])
+        worker(job, first["expected"], device, journal, directory / "output").run(itertools.chain([first], orders))
 
 
 def _die_with_agent(alive: Path) -> None:

@@ -18,6 +18,8 @@ from opledger.core.stopping import StoppingRule
 _WARM_UP_CALLS = 20
 # A warm-up ends early after this long. A group of ranks gets ten times as long.
 _WARM_UP_SECONDS = 0.005
+# A call that takes longer than this needs no warm-up of its own.
+_SLOW_CALL_US = 10_000
 
 
 class Sampler:
@@ -33,10 +35,17 @@ class Sampler:
 
     def timed(self, rule: StoppingRule) -> list[list[float]]:
         """Each rank's samples. The stopping rule sees each call's least time, which is published."""
-        self._warm_up()
         samples: list[list[float]] = [[] for _ in range(self._group.size)]
         elapsed, start = 0.0, perf_counter()
         with _without_garbage_collection():
+            # The call that was checked has warmed a slow kernel up, so the next one counts.
+            if self._group.size == 1 and (first := self._device.time(self._call, 1, self._before))[0] > _SLOW_CALL_US:
+                samples, elapsed = [first], perf_counter() - start
+                # Nothing is known of its launch, except that it took no longer.
+                self._device.launch_us = first[0]
+            else:
+                self._warm_up()
+                start = perf_counter()
             while count := rule.more(without_waiting(samples), elapsed):
                 own = self._device.time(self._call, count, self._before)
                 batches = self._group.exchange((own, perf_counter() - start))

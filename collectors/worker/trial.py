@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opledger.collectors.operators import Call, Maker, Operator, Picker, Tensor, TensorSpec, require, torch
+from opledger.collectors.operators.inputs import Weights
 from opledger.collectors.operators.reference import WrongResult, mismatch
-from opledger.collectors.worker.journal import OUT_OF_MEMORY
+from opledger.collectors.worker.messages import OUT_OF_MEMORY
 from opledger.core.case import Case
 from opledger.core.tensors import NZ
 
@@ -16,8 +17,10 @@ class NotCaptured(Exception):
     """A call does something that a graph cannot hold, such as reading a tensor on the host."""
 
 
-def made_inputs(operator: Operator, case: Case, place: Callable[[Tensor, TensorSpec], Tensor]) -> list[Any]:
-    return operator.inputs(case, Maker(_seed(case), place))
+def made_inputs(
+    operator: Operator, case: Case, place: Callable[[Tensor, TensorSpec], Tensor], weights: Weights | None = None
+) -> list[Any]:
+    return operator.inputs(case, Maker(_seed(case), place, weights))
 
 
 def checked_call(
@@ -27,9 +30,10 @@ def checked_call(
     npu: bool,
     files: dict[str, str] | None = None,
     capture: Callable[[Call], Call] | None = None,
+    weights: Weights | None = None,
 ) -> Call:
     """The declaration's own call, after `checked`. Adds its listings to `files`."""
-    tensors = made_inputs(operator, case, place)
+    tensors = made_inputs(operator, case, place, weights)
     if files is not None:
         files |= operator.listings(case, tensors)
     call = (operator.npu if npu else operator.portable)(case, tensors)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opledger.collectors.ascend.npu_health import card_findings
 from opledger.collectors.launch.hosts import HostConnections, Slot
-from opledger.collectors.launch.supervisor import WorkerSettings
+from opledger.collectors.launch.pool import WorkerSettings
 from opledger.collectors.nvidia.gpu_health import gpu_states
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding

@@ -6,13 +6,11 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import HostConnections
-from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.launch.lanes import Lane
+from opledger.collectors.launch.supervisor import attempts_at
 from opledger.collectors.worker.replay_case import ENGINE_STEP
 from opledger.core.case import Case
 from opledger.core.errors import InputError, OpledgerError
@@ -101,16 +99,15 @@ def time_steps(site: ProbedCluster, models: Sequence[Model], seconds: float, fin
     settings = replace(worker_settings(site), profiler=None)
     settings = replace(settings, case_timeout_s=settings.case_timeout_s + 2 * seconds)
     steps: list[RealStep] = []
-    with HostConnections([slot.host for slot in site.slots.values()]) as connections, TemporaryDirectory() as logs:
+    with HostConnections([slot.host for slot in site.slots.values()]) as connections:
         findings += occupy(connections, site, list(site.slots.values()))
         for model, layout in wanted:
-            name, points, attempts = model.workload.name, points_of(model.workload), list[Attempt]()
+            name, points = model.workload.name, points_of(model.workload)
             log.info("running %s at %s in %s", name, layout, settings.launching.engine)
             ranks = nearest_group(layout.tp, site.shape.grid, site.shape.ranks) or ()
             slots = [site.slots[rank] for rank in ranks] or site.operator_slots()[:1]
             lane = Lane(slots, list(_cases(model, layout, points, seconds)))
-            Supervisor(connections, settings, Path(logs), attempts.append).run([lane])
-            for point, attempt in zip(points, attempts, strict=True):
+            for point, attempt in zip(points, attempts_at(lane, connections, settings), strict=True):
                 if attempt.status != "ok":
                     raise OpledgerError(f"the engine cannot run {name}'s {point} at {layout}: {attempt.reason}")
                 # A step is over when its slowest rank is.

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import HostConnections
-from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.launch.lanes import Lane
+from opledger.collectors.launch.supervisor import attempts_at
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.collectors.worker.replay_case import replay_case
 from opledger.core.case import Case
@@ -104,12 +104,11 @@ def validate(
     settings = replace(settings, case_timeout_s=settings.case_timeout_s + seconds)
     attempts: list[Attempt] = []
     hosts = [slot.host for slot in site.slots.values()]
-    with HostConnections(hosts, settings.plugins) as connections, TemporaryDirectory() as logs:
+    with HostConnections(hosts, settings.plugins) as connections:
         findings = occupy(connections, site, list(site.slots.values()))
-        supervisor = Supervisor(connections, settings, Path(logs), attempts.append)
         for replay in replays:
             slots = [site.slots[rank] for rank in replay.ranks] or site.operator_slots()[:1]
-            supervisor.run([Lane(slots, [replay_case(replay.launches, seconds)])])
+            attempts += attempts_at(Lane(slots, [replay_case(replay.launches, seconds)]), connections, settings)
             if attempts[-1].status != "ok":
                 raise OpledgerError(f"{replay.trace} could not be replayed: {attempts[-1].reason}")
     return list(map(_compare, replays, attempts)), findings

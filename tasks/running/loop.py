@@ -7,7 +7,7 @@ from opledger.collectors.ascend.profiling import ProfiledJob
 from opledger.core.measurement import Measurement
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.planning.plan import PlannedCase
-from opledger.tasks.running.measure import check_capture, measure
+from opledger.tasks.running.measure import check_capture
 from opledger.tasks.running.run import Run
 from opledger.tasks.running.schedule import scheduled
 
@@ -16,7 +16,7 @@ from opledger.tasks.running.schedule import scheduled
 class Steps:
     """The functions that the loop calls. A flow passes them in wrapped as Prefect tasks."""
 
-    measure: Callable[[Run, ProbedCluster, Sequence[PlannedCase], float], Iterable[ProfiledJob]] = measure
+    measure: Callable[[Run, ProbedCluster, Sequence[PlannedCase], float], Iterable[ProfiledJob]]
     check_capture: Callable[[Run, ProfiledJob], None] = check_capture
     check: Callable[[Run, Sequence[PlannedCase], float], list[Measurement]] = Run.check
     record: Callable[[Run, Sequence[Measurement]], None] = Run.record

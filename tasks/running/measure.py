@@ -8,19 +8,25 @@ from dataclasses import replace
 
 from opledger.collectors.ascend.profiling import ProfiledJob, attributed, capture_findings, gather
 from opledger.collectors.launch.attempt import Attempt
-from opledger.collectors.launch.hosts import HostConnections
-from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.launch.lanes import Lane
+from opledger.collectors.launch.supervisor import Supervisor
 from opledger.collectors.operators.engine import OVERHEADS
 from opledger.core.collective import is_collective
-from opledger.tasks.cluster.devices import occupy, states_afterwards, worker_settings
+from opledger.tasks.cluster.devices import worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.cluster.workers import ClusterWorkers
 from opledger.tasks.planning.plan import PlannedCase
 from opledger.tasks.running.run import Run
 
-# The most cases that a shard has for each device. Every shard starts its workers anew, which costs seconds.
+# The most cases that a shard has for each device. A shard is reviewed and recorded as a whole.
 _SHARD_CASES = 1000
-# The same under a profiler, whose capture should stay under five minutes and within the range of the markers.
-_PROFILED_SHARD_CASES = 200
+# A case is heavy if it has this many operations or bytes of input. Those go first, so that no device ends long after
+# the others.
+_HEAVY_FLOPS, _HEAVY_BYTES = 10**8, 2**21
+# A case with this share of a step's time or more is sampled to the configured precision.
+_MAJOR_SHARE = 0.1
+# How many times wider the interval of a case with no share may be.
+_LOOSEST = 3.0
 # How many of a shard's new cases are controls, which every device measures so that a slow one shows.
 _CONTROLS = 6
 # A shard with fewer new cases than this has no controls.
@@ -30,23 +36,24 @@ _CASES_FOR_CONTROLS = 24
 def shards(cases: Sequence[PlannedCase], site: ProbedCluster) -> list[list[PlannedCase]]:
     """Splits cases into shards, which are lists that can share their workers, and keeps their order.
 
-    Cases that a trace calls for never share a shard with those that none does.
+    Cases that a trace calls for have shards of their own, and so are recorded first. Under a profiler they do not,
+    because each shard costs the start and the export of a capture.
     """
     profiled = bool(worker_settings(site).profiler)
-    size = _PROFILED_SHARD_CASES if profiled else _SHARD_CASES
     alike: dict[object, list[PlannedCase]] = defaultdict(list)
     for planned in cases:
         kernel = planned.case.kernel_type
-        unprofiled = profiled and kernel in OVERHEADS
-        alike[planned.ranks, is_collective(kernel), bool(planned.share), unprofiled].append(planned)
-    sizes = {key: size * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
+        apart = kernel in OVERHEADS if profiled else bool(planned.share)
+        alike[planned.ranks, is_collective(kernel), apart].append(planned)
+    sizes = {key: _SHARD_CASES * (1 if same[0].ranks else len(site.operator_slots())) for key, same in alike.items()}
     return [same[at : at + sizes[key]] for key, same in alike.items() for at in range(0, len(same), sizes[key])]
 
 
 def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> list[Lane]:
     """Deals a shard's cases out to the devices.
 
-    Where there is a choice, a case that is measured again goes to another device, and none goes to a slow one.
+    Where there is a choice, a case that is measured again goes to another device, and none goes to a slow one. A device
+    that runs out of work may take over the first attempts of another.
     """
     if cases[0].ranks:
         return [Lane([site.slots[rank] for rank in cases[0].ranks], [planned.case for planned in cases])]
@@ -68,20 +75,50 @@ def lanes_for(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase]) -> li
         tried = Counter(attempt.place for attempt in run.attempts.get(case.id, ()))
         name = next((each for each in turns if each not in tried), None) or min(turns, key=tried.__getitem__)
         lanes[name].pending.append(case)
+        if not tried:
+            lanes[name].movable.add(case.id)
         turns.remove(name)
         turns.append(name)
     return [lane for lane in lanes.values() if lane.pending]
 
 
-def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float = math.inf) -> list[ProfiledJob]:
+def heavy_first(cases: Sequence[PlannedCase]) -> list[PlannedCase]:
+    """The heavy cases by falling work, with those of one weight together, and then the others in their order."""
+    sweeps: dict[object, list[PlannedCase]] = defaultdict(list)
+    light: list[PlannedCase] = []
+    for planned in cases:
+        largest = max(planned.case.inputs[1:], key=lambda spec: spec.nbytes, default=None)
+        is_heavy = planned.flops >= _HEAVY_FLOPS or sum(spec.nbytes for spec in planned.case.inputs) >= _HEAVY_BYTES
+        (sweeps[planned.case.kernel_type, largest] if is_heavy else light).append(planned)
+
+    def work(planned: PlannedCase) -> float:
+        return planned.flops / _HEAVY_FLOPS + planned.bytes_moved / _HEAVY_BYTES
+
+    ordered = sorted(sweeps.values(), key=lambda sweep: -max(map(work, sweep)))
+    return [*(planned for sweep in ordered for planned in sorted(sweep, key=work, reverse=True)), *light]
+
+
+def precisions_of(cases: Sequence[PlannedCase], configured: float) -> dict[str, float]:
+    """By case id, the precision that is enough for each case that is a small part of a step.
+
+    Independent errors add up as squares, so an interval may widen with the root of a falling share.
+    """
+    return {
+        planned.case.id: configured * min(math.sqrt(_MAJOR_SHARE / max(planned.share, 1e-9)), _LOOSEST)
+        for planned in cases
+        if planned.share is not None and planned.share < _MAJOR_SHARE
+    }
+
+
+def measure(
+    workers: ClusterWorkers, run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float = math.inf
+) -> list[ProfiledJob]:
     """Measures each case once, and adds the attempts to the run.
 
     Under a profiler, the times are in the captures of the jobs that are returned, and `check_capture` adds them.
     """
-    settings = worker_settings(site, run.manifest["plugins"])
-    # An engine's overheads are the host's time, to which a profiler would add its own.
-    settings = replace(settings, profiler=None) if cases[0].case.kernel_type in OVERHEADS else settings
-    lanes = lanes_for(run, site, cases)
+    # Under a budget the cases are in the order of their value. A group's ranks all end together.
+    lanes = lanes_for(run, site, cases if until < math.inf or cases[0].ranks else heavy_first(cases))
     hosts = {slot.host for lane in lanes for slot in lane.slots}
     label = f"{len(run.attempts):06d}-{(started_ns := time.time_ns())}"
     run.show_progress()
@@ -91,23 +128,27 @@ def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: 
         return []
     if time.monotonic() >= until:
         return []
-    with run.timed() as clock, HostConnections(list(hosts), settings.plugins) as connections:
+    with run.timed() as clock:
+        pool = workers.pool(run.manifest["plugins"])
+        connections, pool.logs = pool.connections, run.directory.path / "logs" / label
         clock.switch_to("lock_wait")
-        # All of the cluster's devices on these hosts are locked, so that a neighbour's work cannot disturb a timing.
-        slots = [slot for slot in site.slots.values() if slot.host in hosts]
-        run.directory.add_findings(occupy(connections, site, slots, until))
+        if warnings := workers.occupy(hosts, until):
+            run.directory.add_findings(warnings)
         clock.switch_to("measuring")
-        supervisor = Supervisor(connections, settings, run.directory.path / "logs" / label, run.add)
+        supervisor = Supervisor(pool, run.add, precisions_of(cases, pool.settings.rule.precision))
         try:
             supervisor.run(lanes, until)
         finally:
             clock.count_as("starting", supervisor.starting_seconds)
-        run.note_devices(started_ns, *states_afterwards(connections, site, slots))
-        connections.unlock()
+        run.note_devices(started_ns, *workers.states())
+        captured = [
+            each for each in supervisor.launches if any(attempt.timing == "kernel" for attempt in each.attempts)
+        ]
+        if captured:
+            workers.release()
+        captures = run.directory.path / "captures"
         jobs = [
-            gather(connections, launch, settings, run.directory.path / "captures" / f"{label}-{launch.ranks[0].name}")
-            for launch in supervisor.launches
-            if any(attempt.timing == "kernel" for attempt in launch.attempts)
+            gather(connections, each, pool.settings, captures / f"{label}-{each.ranks[0].name}") for each in captured
         ]
         site.lost |= {host: connections.lost(host) for host in hosts if connections.lost(host)}
         run.place_on(site)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from opledger.core.finding import Finding, Severity
 from opledger.storage import ledger
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ProbedCluster
+from opledger.tasks.cluster.workers import ClusterWorkers
 from opledger.tasks.config import HistorySettings
 from opledger.tasks.planning.plan import PlannedCase, Workload
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.loop import Steps, carry_out
+from opledger.tasks.running.measure import measure
 from opledger.tasks.running.run import Run
 
 # The times are not kept, so they are taken as briefly as can be, and no other run is waited for.
@@ -56,9 +59,10 @@ def try_parts(site: ProbedCluster, directory: Path) -> Tried:
     store.runs.mkdir(parents=True)
     (suite := directory / "everyone.yaml").write_text(json.dumps({"collectives": [everyone]}))
     workload = Workload(site.target, ["doctor", str(suite)], (), ())
-    with closing(begin(store, site, workload, resume=False)) as run:
+    with closing(begin(store, site, workload, resume=False)) as run, closing(ClusterWorkers(site)) as workers:
         try:
-            carry_out(run, site, inf, Steps())
+            carry_out(run, site, inf, Steps(partial(measure, workers)))
+            workers.release()
         except OpledgerError as error:
             failure = Finding("deep", "error", f"nothing could be tried: {error}", target.name)
             return Tried({}, [failure], run.directory.path)

@@ -78,8 +78,8 @@ class FusedMoE(Operator):
         )
         return [
             make.normal(x),
-            make.normal(TensorSpec((pool, both, width), x.dtype), std=width**-0.5),
-            make.normal(TensorSpec((pool, width, both // 2), x.dtype), std=(both // 2) ** -0.5),
+            make.weight(TensorSpec((pool, both, width), x.dtype), std=width**-0.5),
+            make.weight(TensorSpec((pool, width, both // 2), x.dtype), std=(both // 2) ** -0.5),
             make.values(TensorSpec((_DRAWS, tokens, pool), x.dtype), logits),
         ]
 

@@ -128,13 +128,13 @@ class GroupedMatmul(Operator):
         (tokens, depth), experts = groups.x.shape, len(groups.sizes)
         ends = make.values(TensorSpec((experts,), "int64"), list(itertools.accumulate(groups.sizes)))
         if groups.x.dtype != "int8":
-            return [make.normal(groups.x), make.normal(groups.weight, std=depth**-0.5), ends, None, None]
+            return [make.normal(groups.x), make.weight(groups.weight, std=depth**-0.5), ends, None, None]
         unit = 1 / (INT8_DEVIATION**2 * math.sqrt(depth))
         scale = TensorSpec((experts, groups.width), "bf16" if case.outputs[0].dtype == "bf16" else "fp32")
         token_scale = make.uniform(TensorSpec((tokens,), "fp32"), 0.5, 2)
         return [
             make.like(groups.x),
-            make.like(groups.weight),
+            make.weight(groups.weight),
             ends,
             make.uniform(scale, unit / 2, 2 * unit),
             token_scale,

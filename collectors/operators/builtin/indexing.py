@@ -45,7 +45,7 @@ class GatherV2(Operator):
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         table, indices = self.operands(case)
-        return [make.like(table), make.integers(indices, 0, table.shape[0])]
+        return [make.weight(table), make.integers(indices, 0, table.shape[0])]
 
     def portable(self, case: Case, tensors: list[Any]) -> Call:
         table, indices = tensors

@@ -109,7 +109,7 @@ class MatMulV2(Operator):
         x, weight, bias = self.operands(case)
         return [
             make.normal(x),
-            make.normal(weight, std=x.logical_shape[-1] ** -0.5),
+            make.weight(weight, std=x.logical_shape[-1] ** -0.5),
             None if bias.absent else make.normal(TensorSpec(bias.shape, x.dtype)),
         ]
 
@@ -224,7 +224,7 @@ class QuantBatchMatmulV3(Operator):
         unit = 1 / (INT8_DEVIATION**2 * math.sqrt(x.shape[1]))
         bias = next((make.integers(spec, -(2**14), 2**14) for spec in extras if spec.dtype == "int32"), None)
         token_scale = next((make.uniform(spec, 0.5, 2) for spec in extras if spec.dtype == "fp32"), None)
-        stored = make.like(weight)
+        stored = make.weight(weight)
         # vllm-ascend keeps FRACTAL_NZ weights as (K, N).
         as_is = stored.shape[0] == x.shape[1] and (weight.format == NZ or stored.shape[1] != x.shape[1])
         return [

@@ -220,7 +220,7 @@ class DispatchFFNCombine(Operator):
         weights, scales = [], []
         for spec in (first, second):
             unit = spec.shape[1] ** -0.5
-            weights.append(make.like(spec) if spec.dtype == "int8" else make.normal(spec, std=unit))
+            weights.append(make.weight(spec, std=unit))
             # The kernel takes each fp32 scale as its bits in an int64, and ignores them for float weights.
             scale = (torch.rand(local * spec.shape[2], generator=make.generator) + 0.5) * unit / INT8_DEVIATION
             scales.append(make.values(TensorSpec((len(scale),), "int64"), scale.view(torch.int32)))

@@ -10,7 +10,7 @@ from made_up import CPU, case, record, rows, timed
 from models import model
 from simulated import event, ids, t, write
 
-from opledger.collectors.worker.locks import try_lock
+from opledger.collectors.worker.locks import open_lock, try_lock
 from opledger.core.collective import Collective
 from opledger.core.stack import Stack
 from opledger.core.workload import Layout, Point
@@ -222,7 +222,8 @@ def test_an_engine_that_does_not_start_leaves_no_process_and_no_lock(opledger, w
 
     assert (failed.status, "no kernels were built" in " ".join(failed.err.split())) == (1, True)
     assert not any(each.info["cmdline"] == ["sleep", "987654"] for each in psutil.process_iter(["cmdline"]))
-    os.close(try_lock(f"cpu{min(os.sched_getaffinity(0))}"))
+    with os.fdopen(open_lock(f"cpu{min(os.sched_getaffinity(0))}")) as lock:
+        assert try_lock(lock.fileno())
 
 
 def test_a_model_that_does_not_fit_is_refused_before_the_engine_starts(opledger, with_vllm, tensorcast, tmp_path):

@@ -1,12 +1,15 @@
 """The supervisor's deadlines and its account of time, with scripted workers on a clock that only the script moves."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from made_up import CPU, case
 
 from opledger.collectors.launch.hosts import Host, Slot
-from opledger.collectors.launch.supervisor import Lane, Supervisor
+from opledger.collectors.launch.lanes import Lane
+from opledger.collectors.launch.pool import WorkerPool
+from opledger.collectors.launch.supervisor import Supervisor
 from opledger.tasks.cluster.devices import worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster, assumed_shape
 from opledger.tasks.config import Configuration
@@ -46,6 +49,9 @@ class ScriptedWorkers:
     def start(self, host, name, *_):
         self._due += [(self.now + after, name, event) for after, event in next(self._scripts).items()]
 
+    def order(self, host, name, order):
+        pass
+
     def kill(self, host, name, pid=None):
         self.killed_at.append(self.now)
         self._due.append((self.now, name, "stopped"))
@@ -68,9 +74,10 @@ def supervise(tmp_path):
     (target,) = Configuration.load(tmp_path / "config.yaml").targets
     settings = worker_settings(ProbedCluster(target, assumed_shape(target), {}, {HOST: {}}))
 
-    def run(lanes, *scripts, slots=None):
+    def run(lanes, *scripts, slots=None, profiler=None):
         workers, attempts = ScriptedWorkers(scripts), []
-        supervisor = Supervisor(workers, settings, tmp_path, attempts.append, clock=lambda: workers.now)
+        pool = WorkerPool(workers, replace(settings, profiler=profiler))
+        supervisor = Supervisor(pool, attempts.append, clock=lambda: workers.now)
         slots = slots or [[Slot(HOST, index, f"cpu{index}")] for index in range(len(lanes))]
         supervisor.run(list(map(Lane, slots, lanes)))
         return supervisor, workers, [(attempt.status, attempt.reason) for attempt in attempts]
@@ -89,17 +96,17 @@ def supervise(tmp_path):
     ids=["start", "case", "export", "just in time"],
 )
 def test_a_worker_is_killed_once_its_configured_timeout_has_passed(supervise, scripts, killed_at, outcome):
-    _, workers, attempts = supervise([[FIRST]], *scripts)
+    _, workers, attempts = supervise([[FIRST]], *scripts, profiler="msprof")
     assert (workers.killed_at, attempts) == (killed_at, [outcome])
 
 
 def one_case(start, seconds):
-    return {start: "start", start + seconds: "result", start + seconds + 1: "done", start + seconds + 3: "exit"}
+    return {start: "start", start + seconds: "result"}
 
 
 def test_starting_seconds_end_at_the_first_case_of_any_lane(supervise):
     supervisor, workers, _ = supervise([[FIRST], [SECOND]], one_case(7, 10), one_case(4, 10))
-    assert (supervisor.starting_seconds, workers.now) == (4, 20)
+    assert (supervisor.starting_seconds, workers.now) == (4, 17)
 
 
 def test_a_restart_counts_as_starting_unless_another_lane_is_measuring(supervise):
@@ -119,4 +126,4 @@ def test_a_rank_that_was_stopped_for_anothers_failure_is_not_blamed(supervise):
 def test_hosts_that_are_one_machine_take_turns_on_a_device(supervise):
     same = [[Slot(Host(name, "python"), 0, "cpu0", "one machine")] for name in "ab"]
     _, workers, _ = supervise([[FIRST], [SECOND]], one_case(4, 10), one_case(4, 10), slots=same)
-    assert workers.now >= 2 * 17
+    assert workers.now >= 2 * 14

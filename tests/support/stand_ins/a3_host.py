@@ -53,18 +53,24 @@ def samples_us(case, count):
     return [round(usual_us * random.uniform(1, 1.01), 3) for _ in range(count)]
 
 
-def measure(name, job):
-    group = job["group"] or {"rank": 0, "size": 1}
+def start(name, job):
+    jobs[name] = job | {"cases": [], "group": job["group"] or {"rank": 0, "size": 1}}
     emit("alive", name=name, pid=0)
-    if "address" in group and "port" not in group:
+    if "address" in jobs[name]["group"] and "port" not in job["group"]:
         emit("listening", name=name, port=1)
-    for case in job["cases"] if group["rank"] == 0 else ():
+
+
+def obey(name, order):
+    job, group = jobs[name], jobs[name]["group"]
+    if order is None:
+        emit("done", name=name)
+        return end(name, has_output=bool(job["profiler"]))
+    job["cases"] += order["cases"]
+    for case in order["cases"] if group["rank"] == 0 else ():
         emit("start", name=name)
         ranks = [] if job["profiler"] else [samples_us(case, SAMPLES) for _ in range(group["size"])]
         timing = "kernel" if job["profiler"] else "device_event"
         emit("result", name=name, status="ok", timing=timing, cache="hot", rank_samples_us=ranks, device_seconds=0.1)
-    emit("done", name=name)
-    end(name, has_output=bool(job["profiler"]))
 
 
 def send_capture(name):
@@ -111,8 +117,9 @@ def serve():
             emit("answer", name=name, answer=FACTS | {"resolved": {}})
             end(name)
         elif command["do"] == "start":
-            jobs[name] = job
-            measure(name, job)
+            start(name, job)
+        elif command["do"] == "order":
+            obey(name, command["order"])
     os._exit(0)
 
 

@@ -1,13 +1,14 @@
 """A run's manifest splits its wall time by use. The clock here moves only when a test's stand-in says so."""
 
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 from made_up import CPU
 from pretend import Cluster, sweep
 
+from opledger.core.stopping import StoppingRule
 from opledger.storage.store import Store
 from opledger.tasks.report.history import past_runs
 from opledger.tasks.running import measure
@@ -38,18 +39,18 @@ def test_waiting_starting_and_measuring_are_kept_apart_and_add_up_across_an_inte
             if ending := endings.pop():
                 raise ending
 
-    connections = SimpleNamespace(unlock=taking(0), lost=taking(0, ""))
+    settings = SimpleNamespace(rule=StoppingRule())
+    pool = SimpleNamespace(connections=SimpleNamespace(lost=taking(0, "")), settings=settings)
+    workers = SimpleNamespace(pool=taking(1, pool), occupy=taking(600), states=taking(0, ([], {})))
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(measure, "HostConnections", taking(1, nullcontext(connections)))
-    monkeypatch.setattr(measure, "occupy", taking(600))
     monkeypatch.setattr(measure, "Supervisor", Supervisor)
     cluster = Cluster(tmp_path, [sweep()])
     request = Request(str(cluster.store), tmp_path / "config.yaml")
     site = cluster.site(request)
     with closing(begin(request.store, site, request.workload, resume=False)) as run, pytest.raises(KeyboardInterrupt):
-        measure.measure(run, site, run.planned)
+        measure.measure(workers, run, site, run.planned)
     with closing(begin(request.store, site, request.workload, resume=True)) as run:
-        measure.measure(run, site, run.planned)
+        measure.measure(workers, run, site, run.planned)
     assert [run.directory.read("manifest")[key] for key in KEYS] == [1200, 10, 60, 70]
 
 
