@@ -1,30 +1,38 @@
-"""What a run of 1,000 small cases spends outside its worker, and what a second worker buys on 3,000.
+"""What a run spends on each tiny case besides its kept samples, and what a second worker buys.
 
-Each is a whole `opledger run` flow into an empty store, timed from reading the suite to the published database. A
-flow of one case comes first, so that Prefect's start-up is left aside. Time in the worker is the supervisor's own
-count, from starting a worker to its exit, and that of the worker which first describes the host, timed apart.
+python benchmarks/run_overhead.py
+
+Each run is a whole flow into an empty store, timed from reading the suite to the published database, with Prefect's
+server already up. The cases are RmsNorms of fp32[T,64] with a hot cache.
+
+- A case's overhead is the wall time of 1,001 cases, less that of one case and less the samples in the ledger, over
+  1,000. So warm-ups, second attempts, checks, recording and publishing all count. A sample of a call under 20 us is the
+  mean of several calls and counts as one.
+- The workers' ratio is of whole runs of 3,000 cases, with their starts.
+
+The runs take turns, and each figure is given for every turn.
 """
 
-import json
+import argparse
 import os
 import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
 import yaml
 
 from opledger.flows.server import prefect_api
-from opledger.tasks.cluster.survey import survey
 from opledger.tasks.running.request import Request
 
 FEW, MANY = 1000, 3000
 
 
-def timed_run(directory: Path, cases: int, devices: list[int]) -> tuple[float, float]:
-    """The run's seconds, and those in workers."""
+def timed_run(scratch: str, cases: int, devices: list[int]) -> tuple[float, float]:
+    """The run's seconds, and those of its kept samples."""
     from opledger.flows import collect
 
-    directory.mkdir()
+    directory = Path(tempfile.mkdtemp(dir=scratch))
     sweep = {"kernel": "RmsNorm", "inputs": "fp32[T,64]; fp32[64]", "sweep": {"T": list(range(1, cases + 1))}}
     config = {"clusters": {"here": {"device": "cpu", "devices": devices}}, "measure": {"cache": "hot"}}
     (directory / "suite.yaml").write_text(yaml.safe_dump({"operators": [sweep]}))
@@ -37,23 +45,24 @@ def timed_run(directory: Path, cases: int, devices: list[int]) -> tuple[float, f
     for finding in summary.findings:
         if finding.check == "slow-device":
             print(f"{finding.place} was found slow, so its cases were measured again on the other")
-    manifest = json.loads((directory / "store/runs" / summary.run_id / "manifest.json").read_bytes())
-    return seconds, manifest["worker_seconds"]
+    return seconds, pd.read_parquet(directory / "store/measurements").samples_us.map(sum).sum() / 1e6
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--turns", type=int, default=2)
+    turns = parser.parse_args().turns
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PREFECT_HOME"] = f"{scratch}/prefect"
         with prefect_api():
-            timed_run(Path(scratch, "first"), 1, [0])
-            whole, in_worker = timed_run(Path(scratch, "few"), FEW, [0])
-            start = time.perf_counter()
-            survey(Request(scratch, Path(scratch, "few/config.yaml")).target)
-            describing = time.perf_counter() - start
-            print(f"{FEW} cases: {whole:.1f} s, with {in_worker:.1f} s measuring and {describing:.1f} s describing")
-            print(f"outside the worker: {1 - (in_worker + describing) / whole:.1%}", flush=True)
-            one, two = (timed_run(Path(scratch, str(len(each))), MANY, each)[0] for each in ([0], [0, 1]))
-    print(f"cases a minute: {MANY / one * 60:.0f} with one worker, {MANY / two * 60:.0f} with two ({one / two:.2f}x)")
+            timed_run(scratch, 1, [0])
+            for _ in range(turns):
+                (fixed, _), (whole, kept) = (timed_run(scratch, cases, [0]) for cases in (1, FEW + 1))
+                overhead_ms = 1000 * (whole - fixed - kept) / FEW
+                print(f"one case: {fixed:.1f} s; {FEW + 1} cases: {whole:.1f} s, with {kept:.1f} s of kept samples")
+                print(f"overhead for each case: {overhead_ms:.1f} ms", flush=True)
+                one, two = (timed_run(scratch, MANY, devices)[0] for devices in ([0], [0, 1]))
+                print(f"{MANY} cases: {one:.1f} s with one worker, {two:.1f} s with two ({one / two:.2f}x)", flush=True)
 
 
 if __name__ == "__main__":

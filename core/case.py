@@ -44,8 +44,11 @@ class Case:
 
     def to_json(self) -> dict[str, str]:
         """The case as text, under the names of the ledger's columns."""
-        cells = (self.kernel_type, *to_cells(self.inputs), *to_cells(self.outputs), self.attrs_json)
-        return dict(zip(CASE_COLUMNS, cells, strict=True))
+        return dict(zip(CASE_COLUMNS, self._cells, strict=True))
+
+    @cached_property
+    def _cells(self) -> tuple[str, ...]:
+        return self.kernel_type, *to_cells(self.inputs), *to_cells(self.outputs), self.attrs_json
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Case":

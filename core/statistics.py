@@ -35,7 +35,7 @@ class Statistics:
             sample_count=count,
             median_us=median,
             mean_us=mean,
-            std_us=math.sqrt(math.fsum((sample - mean) ** 2 for sample in ordered) / count),
+            std_us=math.dist(ordered, [mean] * count) / math.sqrt(count),
             min_us=ordered[0],
             spread=(_quantile(ordered, 0.75) - _quantile(ordered, 0.25)) / median,
             uncertainty=(_quantile(ordered, 0.5 + reach) - _quantile(ordered, 0.5 - reach)) / 2 / median,
@@ -55,11 +55,14 @@ class Reported:
 
 def without_waiting(rank_samples_us: Sequence[Sequence[float]]) -> list[float]:
     """Each call's least time over the ranks. The rank that arrives last waits for nobody, so its time is the work."""
+    if len(rank_samples_us) == 1:
+        return list(rank_samples_us[0])
     return list(map(min, zip(*rank_samples_us, strict=False)))
 
 
 def usable(samples_us: Sequence[float]) -> bool:
-    return bool(samples_us) and all(0 < sample < math.inf for sample in samples_us)
+    """Whether there are samples, and all are positive and finite. One that is NaN makes their sum so."""
+    return bool(samples_us) and min(samples_us) > 0 and sum(samples_us) < math.inf
 
 
 def _quantile(ordered: Sequence[float], fraction: float) -> float:

@@ -49,7 +49,8 @@ class RunDirectory:
             raise InputError(f"{path} is damaged ({error}); restore it, or move the run's directory away") from None
 
     def write(self, name: str, value: Any) -> None:
-        write_json(self.path / f"{name}.json", value)
+        # Plans are long and are written again in each round, and indenting takes several times as long.
+        write_json(self.path / f"{name}.json", value, None if name in ("plan", "reserve") else 1)
 
     def update_manifest(self, **changes: Any) -> None:
         self.write("manifest", self.read("manifest") | changes)

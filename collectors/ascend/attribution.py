@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -44,17 +45,23 @@ class Attribution:
         """`kernels` holds one device's kernels, in order of start time."""
         if kernels["start_ns"].null_count:
             raise InputError("the capture has kernels without a start time, which cannot be placed between markers")
-        self._calls: dict[int, list[list[_Row]]] = defaultdict(list)
+        self._kernels = kernels
+
+    @cached_property
+    def _calls(self) -> dict[int, list[list[_Row]]]:
+        """The kernels of each marked call, by its case's serial number."""
+        calls: dict[int, list[list[_Row]]] = defaultdict(list)
         opened, inside = None, list[_Row]()
-        for row in kernels.to_pylist():
+        for row in self._kernels.to_pylist():
             if (marker := read_marker(row["input_shapes"])) is None:
                 inside += [] if row["duplicate"] else [row]
                 continue
             serial, closing = marker
             # A call counts only between its own two markers. One that lost either is then missing from the count.
             if closing and opened == serial:
-                self._calls[serial].append(inside)
+                calls[serial].append(inside)
             opened, inside = None if closing else serial, []
+        return calls
 
     def times(self, serial: int, kernel_type: str, expected_calls: int) -> KernelTimes:
         calls = self._calls[serial]

@@ -2,9 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
 
 from opledger.core.measurement import Status
 from opledger.core.method import Method
+from opledger.core.statistics import Statistics, usable, without_waiting
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,16 @@ class Attempt:
     distribution: str = Method.distribution
     # Whether it belongs to a run that was planned when a group's time was its slowest rank's, waiting included.
     by_slowest_rank: bool = False
+
+    @property
+    def samples_us(self) -> list[float]:
+        """The samples that stand for all ranks."""
+        if self.by_slowest_rank:
+            return max(filter(None, self.rank_samples_us), key=median, default=[])
+        return without_waiting(self.rank_samples_us)
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        """None unless it gave a usable time on every rank."""
+        timed = self.status == "ok" and self.rank_samples_us and all(map(usable, self.rank_samples_us))
+        return Statistics.of(self.samples_us) if timed else None

@@ -118,11 +118,13 @@ class _Connection:
             self._channel.write(message)
 
     def _read(self, events: "queue.Queue[Event]") -> None:
-        for line in self._channel.lines():
-            self.heard = time.monotonic()
-            # A login shell may print a banner first.
-            if line.startswith(b'{"event"') and line.endswith(b"\n") and b'"heartbeat"' not in line[:22]:
-                events.put(json.loads(line) | {"host": self.host})
+        # After a garbled line nothing that the host says can be matched with its cases, so it counts as lost.
+        with suppress(ValueError):
+            for line in self._channel.lines():
+                self.heard = time.monotonic()
+                # A login shell may print a banner first.
+                if line.startswith(b'{"event"') and line.endswith(b"\n") and b'"heartbeat"' not in line[:22]:
+                    events.put(json.loads(line) | {"host": self.host})
         events.put({"event": "closed", "host": self.host})
 
     def hang_up(self) -> None:

@@ -93,6 +93,8 @@ class HostAgent:
             signal.signal(number, lambda *_: sys.exit(1))
         commands: queue.Queue[dict[str, Any] | None] = queue.Queue()
         threading.Thread(target=_read_commands, args=[commands], daemon=True).start()
+        # PYTHONUNBUFFERED would drop the rest of a long line whenever a signal interrupts the write.
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         alive = (self._home / "alive").open("w")
         fcntl.flock(alive, fcntl.LOCK_EX)
         try:

@@ -14,8 +14,8 @@ from opledger.collectors.worker.markers import marker_shape
 from opledger.core.statistics import without_waiting
 from opledger.core.stopping import StoppingRule
 
-# The most calls that a warm-up makes.
-_WARM_UP_CALLS = 20
+# The most calls that a warm-up makes: for a group of ranks or a profiler's fixed few samples, and otherwise.
+_WARM_UP_CALLS, _FEW_WARM_UP_CALLS = 20, 4
 # A warm-up ends early after this long. A group of ranks gets ten times as long.
 _WARM_UP_SECONDS = 0.005
 # A call that takes longer than this needs no warm-up of its own.
@@ -44,7 +44,7 @@ class Sampler:
                 # Nothing is known of its launch, except that it took no longer.
                 self._device.launch_us = first[0]
             else:
-                self._warm_up()
+                self._warm_up(_WARM_UP_CALLS if self._group.size > 1 else _FEW_WARM_UP_CALLS)
                 start = perf_counter()
             while count := rule.more(without_waiting(samples), elapsed):
                 own = self._device.time(self._call, count, self._before)
@@ -57,7 +57,7 @@ class Sampler:
     def marked(self, serial: int, count: int) -> None:
         """Runs `count` calls between markers, for a profiler to time. Warm-up and flushes fall outside them."""
         opening, closing = (self._device.move(torch.ones(marker_shape(serial, edge))) for edge in (False, True))
-        self._warm_up()
+        self._warm_up(_WARM_UP_CALLS)
         for _ in range(count):
             if self._before:
                 self._before()
@@ -66,12 +66,12 @@ class Sampler:
             closing.neg()
         self._device.synchronize()
 
-    def _warm_up(self) -> None:
-        """Up to 20 calls, fewer when they are slow. It tells the device how long the host takes to launch one."""
+    def _warm_up(self, calls: int) -> None:
+        """Up to so many calls, fewer when they are slow. It tells the device how long the host takes to launch one."""
         # Connections and protocols take longer to settle than caches do.
         allowed, start = _WARM_UP_SECONDS * (10 if self._group.size > 1 else 1), perf_counter()
         launches = []
-        for _ in range(_WARM_UP_CALLS):
+        for _ in range(calls):
             launched = perf_counter()
             if self._before:
                 self._before()

@@ -10,7 +10,6 @@ from opledger.core.finding import Finding, Severity
 from opledger.core.gate import Work, time_fault
 from opledger.core.hardware import Peak
 from opledger.core.measurement import FAILURES, Measurement
-from opledger.core.statistics import Statistics, usable, without_waiting
 from opledger.tasks.planning.plan import PlannedCase
 
 _CHECKS = {"wrong": "values", "implausible": "plausibility", "missing": "accounting", "noisy": "noise"}
@@ -30,7 +29,7 @@ def wants_another(attempts: Sequence[Attempt], limits: Limits) -> bool:
     """Whether a case has no attempt yet, or only one that was noisy or failed through no fault of its own."""
     if len(attempts) != 1:
         return not attempts
-    seen = statistics_of(attempts[0])
+    seen = attempts[0].statistics
     return attempts[0].retry or bool(seen and (seen.spread or 0) > limits.max_spread)
 
 
@@ -54,14 +53,14 @@ def judge(
         )
     attempt = min(reversed(attempts), key=_preference)
     attempt = chosen if chosen and attempt.status != "wrong" else attempt
-    seen = statistics_of(attempt)
+    seen = attempt.statistics
     measurement = Measurement(
         # A measurement refuses to be ok without a usable time, so that verdict has to come first.
         status="implausible" if attempt.status == "ok" and not seen else attempt.status,
         reason="a time is zero, negative or not finite" if attempt.status == "ok" and not seen else attempt.reason,
         measured_at_ns=attempt.at_ns,
         statistics=seen,
-        samples_us=tuple(_samples_of(attempt)),
+        samples_us=tuple(attempt.samples_us),
         rank_median_us=tuple(map(statistics.median, attempt.rank_samples_us)) if seen and planned.ranks else (),
         launched_kernels=tuple(attempt.launched_kernels),
         **{name: getattr(attempt, name) for name in ("timing", "cache", "place", "core_type", "op_state", "counters")},
@@ -96,18 +95,5 @@ def findings_of(measurement: Measurement, limits: Limits) -> Iterator[Finding]:
 
 def _preference(attempt: Attempt) -> tuple[bool, float]:
     """A sort key that puts a wrong result first, whatever other attempts gave, and then the most precise time."""
-    seen = statistics_of(attempt)
+    seen = attempt.statistics
     return attempt.status != "wrong", (seen.uncertainty or 0) if seen else float("inf")
-
-
-def _samples_of(attempt: Attempt) -> list[float]:
-    ranks = attempt.rank_samples_us
-    if attempt.by_slowest_rank:
-        return max(filter(None, ranks), key=statistics.median, default=[])
-    return without_waiting(ranks)
-
-
-def statistics_of(attempt: Attempt) -> Statistics | None:
-    ranks = attempt.rank_samples_us
-    timed = attempt.status == "ok" and ranks and all(map(usable, ranks))
-    return Statistics.of(_samples_of(attempt)) if timed else None

@@ -16,7 +16,7 @@ from opledger.core.finding import Finding
 from opledger.core.measurement import Measurement, Remark
 from opledger.core.method import Method
 from opledger.core.statistics import Statistics
-from opledger.tasks.checking.attempts import Limits, judge, statistics_of, wants_another
+from opledger.tasks.checking.attempts import Limits, judge, wants_another
 from opledger.tasks.checking.curves import Curves
 from opledger.tasks.checking.history import CaseHistory, format_us
 from opledger.tasks.checking.places import (
@@ -207,7 +207,7 @@ class Review:
     def _timed_attempts(self, planned: PlannedCase) -> Iterator[_Timed]:
         """The attempts that gave a time, leaving out those on mixed groups, which only served to locate a fault."""
         for attempt in self._attempts[planned.case.id]:
-            place, seen = self._context.place(attempt), statistics_of(attempt)
+            place, seen = self._context.place(attempt), attempt.statistics
             if seen and (not planned.ranks or not place or self._is_like(place, planned.ranks)):
                 # Without a history, nothing says how much of the ranks' difference is usual.
                 history, ranks = self._history(planned.case.id, attempt), attempt.rank_samples_us
@@ -289,7 +289,7 @@ class Review:
         others = [group for group in self._groups(planned.ranks) if group != place] if len(place) > 1 else []
         if not others:
             return place, None
-        tried = {self._context.place(attempt): statistics_of(attempt) for attempt in self._attempts[slow_case.case_id]}
+        tried = {self._context.place(attempt): attempt.statistics for attempt in self._attempts[slow_case.case_id]}
 
         def is_slow(group: Place) -> bool | None:
             if group not in tried:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -73,29 +73,19 @@ class ClusterWorkers:
         """
         assert self._pool
         connections, residents = self._pool.connections, self._pool.residents()
+        seen: list[Finding] = []
         if residents:
-            findings, clocks = device_states(connections, self.site, self._slots)
-            if passed(others := self._of_others(findings, residents)):
+            seen, clocks = device_states(connections, self.site, self._slots)
+            if passed(others := _of_others(seen, residents, self._renumbered)):
                 return others, clocks
             self._pool.dismiss()
         findings, clocks = states_afterwards(connections, self.site, self._slots)
         if not passed(findings):
             # The next round then locks and checks the devices anew.
             self.release()
-        elif residents:
-            self._renumbered |= any(each.check in _BUSY and each.seen for each in others)
+        elif seen and passed(_of_others(seen, residents, renumbered=True)):
+            self._renumbered = True
         return findings, clocks
-
-    def _of_others(self, findings: Sequence[Finding], residents: dict[str, list[str]]) -> list[Finding]:
-        """The findings without those that our idle workers explain."""
-        users = Counter(each.place for each in findings if each.check in _BUSY and each.seen)
-
-        def is_ours(finding: Finding) -> bool:
-            own = residents.get(finding.place, ()) if finding.check in _BUSY else ()
-            counted = self._renumbered and users[finding.place] == len(own)
-            return bool(own) and (finding.severity == "warning" or finding.seen in own or counted)
-
-        return [finding for finding in findings if not is_ours(finding)]
 
     def release(self) -> None:
         """Ends the workers and unlocks the devices. The hosts stay connected."""
@@ -118,6 +108,18 @@ class ClusterWorkers:
         """Hangs up, upon which each host's agent kills what it started and gives up the locks."""
         self._stack.close()
         self._pool, self._locked = None, set()
+
+
+def _of_others(findings: Sequence[Finding], residents: Mapping[str, Sequence[str]], renumbered: bool) -> list[Finding]:
+    """The findings without those that our idle workers explain: by their ids, or if `renumbered` by their number."""
+    users = Counter(each.place for each in findings if each.check in _BUSY and each.seen)
+
+    def is_ours(finding: Finding) -> bool:
+        own = residents.get(finding.place, ()) if finding.check in _BUSY else ()
+        counted = renumbered and users[finding.place] == len(own)
+        return bool(own) and (finding.severity == "warning" or finding.seen in own or counted)
+
+    return [finding for finding in findings if not is_ours(finding)]
 
 
 class HeadStart:

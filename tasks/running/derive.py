@@ -9,7 +9,6 @@ from opledger.core.stack import Stack, is_safe_name
 from opledger.storage import ledger
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
-from opledger.tasks.checking.attempts import statistics_of
 
 
 def derive_again(store: Store, run_id: str) -> list[dict[str, Any]]:
@@ -32,7 +31,7 @@ def derive_again(store: Store, run_id: str) -> list[dict[str, Any]]:
             rows.append(
                 {
                     "case": str(Case.from_json(row)) if row else attempt.case_id,
-                    "derived_us": seen.median_us if (seen := statistics_of(attempt)) else None,
+                    "derived_us": seen.median_us if (seen := attempt.statistics) else None,
                     "ledger_us": row["median_us"] if row else None,
                     "reason": attempt.reason,
                 }

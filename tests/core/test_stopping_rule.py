@@ -60,3 +60,14 @@ def test_a_slow_case_gets_the_least_samples_and_a_fast_one_the_most():
 @pytest.mark.parametrize("bad", [0, -1, float("nan")])
 def test_an_unusable_time_ends_sampling(bad):
     assert RULE.more([100, 100, bad, 100, 100], 0.001) == 0
+
+
+def test_five_slow_calls_that_agree_are_enough():
+    assert len(sampled(lambda: 30_000)) == RULE.min_samples < len(sampled(noisy(30_000, 0.1)))
+
+
+def test_a_case_that_needs_less_precision_gets_fewer_samples_and_never_more():
+    loose = RULE.loosened(0.06)
+    assert len(sampled(noisy(2000, 0.2), loose)) < len(sampled(noisy(2000, 0.2))) / 3
+    assert len(sampled(lambda: 2e6, loose)) == 3
+    assert RULE.loosened(0.001) == RULE.loosened(None) == RULE

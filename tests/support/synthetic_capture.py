@@ -146,7 +146,9 @@ class Prof:
         with closing(sqlite3.connect(self.database)) as connection, connection:
             connection.execute("BEGIN")
             for name, table in full.database.tables.items():
-                connection.execute(f"CREATE TABLE {name} ({', '.join(table.columns)})")
+                # As in the profiler's own schema. Without the key, every look-up of a string scans the table.
+                columns = ["id INTEGER PRIMARY KEY", "value"] if name == "STRING_IDS" else table.columns
+                connection.execute(f"CREATE TABLE {name} ({', '.join(columns)})")
             for index, kernel, start_ns in self.timed:
                 shared = {"startNs": start_ns, "endNs": start_ns + round(kernel.us * 1000), "deviceId": 0}
                 name = text(_name(index, kernel))

@@ -11,10 +11,12 @@ from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UP
 from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
 from opledger.collectors.operators.builtin.quantise import to_int8_by_token
 from opledger.collectors.operators.engine import OVERHEADS
+from opledger.collectors.operators.inputs import Weights
 from opledger.collectors.operators.reference import mismatch
 from opledger.collectors.worker.trial import checked_call
 from opledger.core.case import Case
 from opledger.core.errors import InvalidCase
+from opledger.core.tensors import TensorSpec
 
 KERNELS = [case for case in VALID if case.kernel_type not in OVERHEADS]
 PORTABLE = [case for case in KERNELS if not CATALOGUE[case.kernel_type].ascend_only]
@@ -154,3 +156,24 @@ def test_a_nan_outside_the_sampled_elements_is_still_wrong():
 def test_the_exact_gelu_and_its_tanh_form_are_different_kernels(kernel, at_minus_three):
     operator, x = CATALOGUE[kernel], torch.tensor(-3.0, dtype=torch.float64)
     assert [operator.function()(x).item(), operator.formula(x).item()] == pytest.approx([at_minus_three] * 2, abs=1e-7)
+
+
+def test_a_large_input_is_filled_to_its_end_and_no_row_repeats_the_one_before():
+    made = Maker(1, on_host).uniform(TensorSpec((2100, 1024), "fp32"), 1, 2)
+    assert made.shape == (2100, 1024) and made.min() >= 1 and made.max() <= 2
+    assert (made[1:] != made[:-1]).any(1).all()
+
+
+def test_a_weight_is_kept_for_the_next_case_only_and_is_the_same_if_built_anew():
+    weights, (one, other) = Weights(), (TensorSpec((4, size), "fp32") for size in (2, 3))
+
+    def of_case(seed, *specs):
+        weights.begin("MatMulV2")
+        return list(map(Maker(seed, on_host, weights).weight, specs))
+
+    first, twin = of_case(1, one, one)
+    assert not first.equal(twin)
+    assert [new is old for new, old in zip(of_case(2, one, one), (first, twin), strict=True)] == [True, True]
+    of_case(3, other)
+    [anew] = of_case(4, one)
+    assert anew is not first and anew.equal(first)

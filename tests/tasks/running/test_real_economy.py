@@ -1,8 +1,9 @@
 """Real workers on this CPU. The operator's time is set from outside, by a margin that no busy machine can blur."""
 
+import psutil
 import yaml
 from made_up import rows
-from runs import PATIENT
+from runs import PATIENT, read_ledger, run_options
 
 SLEEPER = """
 import time
@@ -21,6 +22,26 @@ class Sleeper(Operator):
 
     def reference(self, case, tensors, pick):
         return [tensors[0]]
+"""
+
+NOTING = """
+import os
+from opledger.collectors.operators.builtin.matmul import MatMulV2
+
+class Alone(MatMulV2):
+    kernel_type = "Alone"
+
+    def portable(self, case, tensors):
+        with open(os.environ["NOTES"], "a") as notes:
+            print(self.kernel_type, os.getpid(), hasattr(tensors[1], "seen"), file=notes)
+        tensors[1].seen = True
+        return super().portable(case, tensors)
+
+class Together(Alone):
+    kernel_type = "Together"
+
+    def ranks(self, case):
+        return 2
 """
 
 
@@ -50,3 +71,20 @@ def test_a_run_measures_and_publishes_the_sizes_that_refining_adds(prefect, ople
     result = opledger("run", *options(tmp_path, {"operators": [entry]}))
     assert result.json["needs"] == {"missing": 2, "refined": 1}
     assert len(rows(tmp_path / result.json["database"] / "Add.csv")) == 3
+
+
+def test_rounds_and_shards_share_their_workers_and_a_sweep_its_weight(prefect, opledger, tmp_path):
+    (tmp_path / "noting.py").write_text(NOTING)
+    sweep = {"inputs": "fp32[T,64]; fp32[32,64]", "sweep": {"T": [1, 2]}}
+    operators = [{"kernel": "Alone", **sweep}, {"kernel": "Together", **sweep}]
+    cluster = {"device": "cpu", "env": {"NOTES": str(tmp_path / "notes")}}
+    options = run_options(tmp_path, cluster=cluster, repeats=3)
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump({"plugins": "noting.py", "operators": operators}))
+
+    assert opledger("run", *options).json["cases"] == {"ok": 4}
+
+    assert set(read_ledger(tmp_path).attempts) == {3}
+    kernels, pids, reused = zip(*map(str.split, (tmp_path / "notes").read_text().splitlines()), strict=True)
+    assert sorted(kernel for kernel, _ in set(zip(kernels, pids, strict=True))) == ["Alone", "Together", "Together"]
+    assert reused[:2] == ("False", "True")
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids)
