@@ -76,6 +76,10 @@ def main() -> None:
         parts, statuses = cost(nodes[0]), {node.wait() for node in nodes}
         output.seek(0)
         print(f"{arguments.hosts * arguments.devices} ranks: {json.load(output)['cases']}, exit statuses {statuses}")
+        starts = list(Path(name).glob("store/runs/*/captures/*"))
+        captures = sum(len(list(start.glob("rank*"))) for start in starts)
+        rounds = {start.name.rpartition("-")[0] for start in starts}
+        print(f"{captures} captures, in {len(rounds)} rounds that follow each other")
     for part, (seconds, mib) in (parts | {"node 0": tuple(map(sum, zip(*parts.values(), strict=True)))}).items():
         print(f"{part}: {seconds:.1f} s of processor time, {mib:.0f} MiB")
 

@@ -20,7 +20,7 @@ _SECONDS_PER_CASE = 0.001
 _DATABASE_BYTES_PER_SECOND = 2e6
 # The device time assumed for a case while no case has a known one.
 _UNKNOWN_CASE_SECONDS = 0.1
-# Batches are not halved below this length, because starting workers twice would cost more than a wrong estimate does.
+# Batches are not halved below this length, because another capture or group would cost more than a wrong estimate does.
 _SHORTEST_BATCH_SECONDS = 5.0
 
 
