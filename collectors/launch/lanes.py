@@ -42,12 +42,12 @@ class Lane:
         return cases
 
     def take_from(self, lanes: Sequence["Lane"]) -> None:
-        """Takes over half of the cases that wait in the fullest of the other lanes, from its end."""
+        """Takes over up to half of the cases that wait in the fullest of the other lanes, from its end."""
         others = (lane for lane in lanes if lane is not self and len(lane.pending) > lane.handed and lane.movable)
         for other in sorted(others, key=lambda lane: lane.handed - len(lane.pending)):
             waiting = itertools.islice(other.pending, other.handed, None)
             if movable := [case for case in waiting if case.id in other.movable]:
-                taken = movable[len(movable) // 2 :]
+                taken = movable[len(movable) // 2 :][-MOST_HANDED:]
                 ids = {case.id for case in taken}
                 other.pending = deque(case for case in other.pending if case.id not in ids)
                 self.pending += taken

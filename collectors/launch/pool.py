@@ -151,12 +151,17 @@ class WorkerPool:
 
         def is_in_the_way(launch: Launch) -> bool:
             # A profiler records everything that runs on its device.
-            if needs.profiler or needs.hccl_buffer_mib > launch.buffer_mib:
+            if needs.profiler:
                 return True
             if tuple(launch.slots) in wanted:
-                return launch.expected is not None and not needs.are_met_by(launch.expected)
+                # A larger buffer than the cases ask for would change a collective's time.
+                unprepared = launch.expected is not None and not needs.are_met_by(launch.expected)
+                return unprepared or needs.hccl_buffer_mib != launch.buffer_mib
             return bool(launch.ranks[1:]) and not in_groups.isdisjoint(slot.device for slot in launch.slots)
 
+        # A group that lost a rank while it was idle must not be given a case, which would get the blame.
+        while self.idle and self.next_event(0):
+            pass
         self.dismiss(list(filter(is_in_the_way, self.idle)))
 
     def take(self, slots: Sequence[Slot], needs: Needs) -> Launch:
@@ -214,20 +219,19 @@ class WorkerPool:
             for order in launch.early_orders:
                 self.connections.order(host, rank.name, order)
 
-    def order(
-        self, launch: Launch, cases: Sequence[Case], precisions: Mapping[str, float], last: bool, needs: Needs
-    ) -> None:
+    def order(self, launch: Launch, cases: Sequence[Case], precisions: Mapping[str, float], needs: Needs) -> None:
         """Gives the workers more cases. The first order also tells them what to prepare for."""
-        order = {
-            "cases": [case.to_json() for case in cases],
-            "precisions": [precisions.get(case.id) for case in cases],
-            "last": last,
-        }
+        order = {"cases": [case.to_json() for case in cases], "precisions": [precisions.get(case.id) for case in cases]}
         if launch.expected is None:
             launch.expected = needs.expected
             order["expected"] = [case.to_json() for case in needs.expected]
         launch.cases += cases
         self._send(launch, order)
+
+    def keep(self, launch: Launch) -> None:
+        """Makes workers idle. An order without cases has them give their memory back."""
+        self._send(launch, {"cases": [], "precisions": []})
+        self.idle.append(launch)
 
     def close(self, launch: Launch) -> None:
         """Tells the workers to end after the cases that they hold."""

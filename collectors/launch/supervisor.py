@@ -107,15 +107,16 @@ class Supervisor:
         if launch.profiler and (is_long or len(launch.cases) > MAX_CASES - MOST_HANDED):
             self._full.add(lane)
             return self._pool.close(launch)
-        if not lane.pending and len(lane.slots) == 1:
+        # A faulty device fails its cases quickly, and would otherwise take over and fail everyone's.
+        if not lane.pending and len(lane.slots) == 1 and launch.attempts[-1].status == "ok":
             lane.take_from(self._lanes)
         if cases := lane.hand_out(last_case_seconds):
-            self._pool.order(launch, cases, self._precisions, lane.handed == len(lane.pending), self._needs)
+            self._pool.order(launch, cases, self._precisions, self._needs)
         elif not lane.pending and launch.profiler:
             self._pool.close(launch)
         elif not lane.pending:
             self._leave(lane, launch)
-            self._pool.idle.append(launch)
+            self._pool.keep(launch)
 
     def _leave(self, lane: Lane, launch: Launch) -> None:
         lane.launch, lane.deadline, lane.handed = None, math.inf, 0

@@ -72,7 +72,7 @@ class Measurer:
         return self._launching.parts(case.kernel_type)["implementation"] == self._launching.engine
 
     def run(self, orders: Iterable[dict[str, Any]]) -> None:
-        """An order has `cases`, each with the `precision` that is enough for it. `last` says that a pause follows."""
+        """An order has `cases`, each with the `precision` that is enough for it. One without any ends a round."""
         serial = 0
         with torch.no_grad(), self._profiler():
             for order in orders:
@@ -82,7 +82,7 @@ class Measurer:
                         # remaining cases without failing any.
                         return
                     serial += 1
-                if order["last"]:
+                if not order["cases"]:
                     # Another worker may have this device next.
                     self._weights.clear()
                     self._release()

@@ -20,6 +20,8 @@ _WARM_UP_CALLS, _FEW_WARM_UP_CALLS = 20, 4
 _WARM_UP_SECONDS = 0.005
 # A call that takes longer than this needs no warm-up of its own.
 _SLOW_CALL_US = 10_000
+# Its first sample is kept if that is at most this many times its second.
+_SETTLED = 1.1
 
 
 class Sampler:
@@ -38,11 +40,8 @@ class Sampler:
         samples: list[list[float]] = [[] for _ in range(self._group.size)]
         elapsed, start = 0.0, perf_counter()
         with _without_garbage_collection():
-            # The call that was checked has warmed a slow kernel up, so the next one counts.
-            if self._group.size == 1 and (first := self._device.time(self._call, 1, self._before))[0] > _SLOW_CALL_US:
-                samples, elapsed = [first], perf_counter() - start
-                # Nothing is known of its launch, except that it took no longer.
-                self._device.launch_us = first[0]
+            if self._group.size == 1 and (slow := self._samples_if_slow()):
+                samples, elapsed = [slow], perf_counter() - start
             else:
                 self._warm_up(_WARM_UP_CALLS if self._group.size > 1 else _FEW_WARM_UP_CALLS)
                 start = perf_counter()
@@ -53,6 +52,17 @@ class Sampler:
                     rank_samples.extend(batch)
                 elapsed = max(seconds for _, seconds in batches)
         return samples
+
+    def _samples_if_slow(self) -> list[float]:
+        """The first samples of a slow call, which the launch that was checked has warmed up. A fast one gives none."""
+        [first] = self._device.time(self._call, 1, self._before)
+        if first <= _SLOW_CALL_US:
+            return []
+        # Nothing is known of its launch, except that it took no longer.
+        self._device.launch_us = first
+        # A fast call may stall once, as when it is compiled, and a slow one may need a second call to settle.
+        [second] = self._device.time(self._call, 1, self._before)
+        return [] if second <= _SLOW_CALL_US else [first, second] if first <= _SETTLED * second else [second]
 
     def marked(self, serial: int, count: int) -> None:
         """Runs `count` calls between markers, for a profiler to time. Warm-up and flushes fall outside them."""

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 
-from opledger.collectors.launch.hosts import Host, HostConnections, Slot
+from opledger.collectors.launch.hosts import Host, HostConnections, HostError, Slot
 from opledger.collectors.launch.pool import WorkerPool
 from opledger.core.finding import Finding, passed
 from opledger.tasks.cluster.devices import device_states, occupy, states_afterwards, worker_settings
@@ -41,9 +41,18 @@ class ClusterWorkers:
         return self._pool
 
     def start_early(self, plugins: Sequence[str]) -> None:
-        """Starts the workers that most runs need first. They take no lock and open no device until they get cases."""
+        """Starts the workers that most runs need first. They hold no lock and open no device until they get cases.
+
+        None starts while another run is measuring, since their imports could disturb it.
+        """
         pool = self.pool(plugins)
-        pool.connections.open_locks([slot for slot in self.site.slots.values() if slot.host not in self.site.lost])
+        slots = [slot for slot in self.site.slots.values() if slot.host not in self.site.lost]
+        try:
+            pool.connections.lock(slots, 0, lambda _: None)
+        except HostError:
+            return self.close()
+        pool.connections.unlock()
+        pool.connections.open_locks(slots)
         pool.start_early(self.site.operator_slots())
 
     @property

@@ -42,3 +42,14 @@ def test_a_device_stays_locked_until_its_last_user_is_gone(tmp_path):
         first.kill(HOST, "user")
         third.lock(devices(0), 600, print)
         wait_for(lambda: not living([user]), "the process to end")
+
+
+def test_a_process_that_started_before_the_lock_was_taken_holds_it_too():
+    with HostConnections([HOST]) as first, HostConnections([HOST]) as second:
+        first.open_locks(devices(0))
+        first.start(HOST, "early", ["sleep", "999"])
+        first.lock(devices(0), 0, print)
+        first.unlock()
+        first.call([HOST], 600, ["true"])
+        with pytest.raises(HostError, match="another run"):
+            second.lock(devices(0), 0, print)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from opledger.collectors.launch import pool
 from opledger.collectors.launch.hosts import Host, Slot
 from opledger.collectors.launch.lanes import Lane
 from opledger.collectors.launch.pool import WorkerPool, WorkerSettings
@@ -30,7 +31,7 @@ class Workers:
     def __init__(self, settings=SETTINGS, exclusive=False, scale=1):
         self.now, self.jobs, self.living, self.orders = 0, {}, set(), []
         self._due, self._free, self._serial = [], {}, itertools.count()
-        self._exclusive, self._scale = exclusive, scale
+        self._exclusive, self._scale, self.faulty = exclusive, scale, ()
         self.pool = WorkerPool(self, settings)
 
     def round(self, *lanes, precisions=None):
@@ -69,10 +70,11 @@ class Workers:
         elif not (self.jobs[name]["group"] or {}).get("rank"):
             self.orders.append(order)
             for record in order["cases"]:
-                seconds = self._scale * int(record["input_shapes"].split(",")[0])
+                faulty = self.jobs[name]["device"] in self.faulty
+                seconds = 0 if faulty else self._scale * int(record["input_shapes"].split(",")[0])
                 self._at(self._free[name], name, "start")
                 self._free[name] += seconds
-                self._at(self._free[name], name, "result", status="ok", device_seconds=seconds)
+                self._at(self._free[name], name, "result", status="error" if faulty else "ok", device_seconds=seconds)
 
     def kill(self, host, name, pid=None, log=""):
         if name in self.living:
@@ -136,6 +138,22 @@ def test_a_device_that_runs_out_of_work_takes_over_what_may_move(movable, ends_b
     attempts = workers.round(*lanes)
     assert sorted(each.case_id for each in attempts) == sorted(each.id for each in cases)
     assert ends_by - 7 < workers.now <= ends_by
+    assert sum(not order["cases"] for order in workers.orders) == 2
+
+
+def test_a_device_that_fails_its_cases_takes_over_none():
+    workers, cases = Workers(), lasting(*[1] * 40)
+    workers.faulty, lanes = [1], [Lane(SLOTS[:1], cases[:30]), Lane(SLOTS[1:2], cases[30:])]
+    lanes[0].movable = {each.id for each in cases[:30]}
+    assert [each.status for each in workers.round(*lanes)].count("error") == 10
+
+
+def test_collectives_never_inherit_the_buffer_that_other_cases_needed(monkeypatch):
+    monkeypatch.setattr(pool, "hccl_buffer_mib", lambda cases: 900 * (cases[0].kernel_type == "Large"))
+    workers = Workers()
+    for kernel in ("Large", "hcom_allReduce_"):
+        workers.round(Lane(SLOTS[:2], lasting(1, kernel=kernel)))
+    assert [launch.buffer_mib for launch in workers.pool.idle] == [0]
 
 
 def test_each_case_reaches_its_worker_with_its_own_precision():
