@@ -59,6 +59,10 @@ MtpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Tokens pre
 BatchedTokensOption = Annotated[
     str | None, typer.Option(metavar="N", help="The most tokens in one prefill. Default: four prompts.")
 ]
+StepErrorOption = Annotated[
+    str | None,
+    typer.Option(metavar="FRACTION", help="Stop at this error of a model's step; 0 measures all sizes. Default: 3%."),
+]
 EngineOption = Annotated[
     str | None,
     typer.Option(metavar="vllm", help="Use the engine that the cluster's `python` has, and its own kernels."),
@@ -81,12 +85,12 @@ def parsed(option: str, text: str | None, parse: Callable[[str], _Value]) -> _Va
         raise InputError(f"{option}: {error}") from None
 
 
-def model_choice(names: list[str] | None, *values: str | None) -> "ModelChoice":
+def model_choice(names: list[str] | None, *values: str | None, step_error: str | None = None) -> "ModelChoice":
     """`values` are those of the options above, from `--tp` to `--max-batched-tokens`."""
     from opledger.tasks.planning.models import ModelChoice
 
-    given = {key: value for key, value in zip(_MODEL_KEYS, values, strict=True) if value is not None}
-    return ModelChoice(names or (), given)
+    given = dict(zip(_MODEL_KEYS, values, strict=True), step_error=step_error)
+    return ModelChoice(names or (), {key: value for key, value in given.items() if value is not None})
 
 
 @contextmanager

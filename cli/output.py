@@ -70,6 +70,17 @@ def print_audit(audit: dict[str, Any]) -> None:
     out.print(f"audit of {audit['steps']} steps in TensorCast: {', '.join(shares)}")
 
 
+def print_step_error(name: str, error: dict[str, Any]) -> None:
+    """`error` is one model's part of a run's `step_error`."""
+    cases = f"{name}: {error['measured_cases']} of the grid's {error['grid_cases']} cases are measured"
+    if error["mean"] is None:
+        why = "nothing new needed measuring" if error["stopped"] == "unchanged" else "no held-out step was measured"
+        out.print(f"{cases}; the step's error was not checked, since {why}")
+    else:
+        seen = f"{error['mean']:.1%} (worst {error['worst']:.1%}) at {error['held_out_steps']} held-out steps"
+        out.print(f"{cases}; the step's error is {seen}, and the aim is {error['aim']:.1%}")
+
+
 def report_findings(findings: Sequence[Finding], as_json: bool, audit: dict[str, Any] | None = None) -> None:
     """Prints a checking command's findings, and exits with 1 if any is an error and otherwise with 0."""
     ok = passed(findings)

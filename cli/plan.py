@@ -35,6 +35,7 @@ def plan(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    step_error: options.StepErrorOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
@@ -53,7 +54,9 @@ def plan(
     from opledger.tasks.running.estimate import device_seconds, left_out
     from opledger.tasks.running.request import Request
 
-    models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+    models = options.model_choice(
+        model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
+    )
     request = Request(
         store, config, cluster, stack, suite, trace, operator, budget, models=models, engine=engine, launch=launch
     )
@@ -64,8 +67,10 @@ def plan(
     histories = read_histories(request.store, shape.stack, request.target.name if config or site else "")
     needed = with_needs(made, histories, request.target, shape.stack, site.provenance if site else None)
     made.cases = [planned for planned in needed if not incremental or planned.need != "fresh"]
-    repeats = 1 if budget else request.target.repeats(shape.stack.kind, len(made.cases))
-    seconds = device_seconds(made.cases, histories, shape.stack.kind, repeats)
+    made.reserve = [planned for planned in made.reserve if planned.case.id not in histories or planned.share is None]
+    repeats = 1 if budget else request.target.repeats(shape.stack.kind, made.size)
+    seconds = device_seconds([*made.cases, *made.spared], histories, shape.stack.kind, repeats)
+    spared_seconds = sum(seconds.pop(planned.case.id) for planned in made.spared)
     # A plan for a stack alone has the simulator's whole grid, and assumes that one device measures.
     described = request.target.cluster.devices or request.target.cluster.hosts
     devices = len(site.operator_slots()) if site else len(shape.ranks) if described else 1
@@ -80,6 +85,7 @@ def plan(
             "state": "measured" if is_measured(planned) else "skipped" if planned.skip else "missing",
             "need": planned.need,
             "reason": planned.skip,
+            "precision": planned.precision,
             "estimated_seconds": round(seconds.get(planned.case.id, 0), 3),
             "left_out": planned.case.id in late,
         }
@@ -96,6 +102,8 @@ def plan(
                 "refinement_candidates": len(made.reserve),
                 "kernels": _by_kernel(cases),
                 "estimated_device_seconds": round(sum(seconds.values()), 1),
+                "reserve_device_seconds": round(spared_seconds, 1),
+                "step_error": {aim.name: aim.step_error for aim in made.aims},
                 "layouts": {name: list(map(asdict, layouts)) for name, layouts in made.layouts.items()},
                 "findings": [finding.to_json() for finding in made.findings],
             }
@@ -108,6 +116,10 @@ def plan(
         _print_totals(made, cases, str(shape.stack), incremental)
         if request.workload.models or budget:
             _print_time(cases, devices, budget)
+        if made.spared:
+            aims = " and ".join(dict.fromkeys(f"{aim.step_error:.1%}" for aim in made.aims))
+            spare = f"{len(made.spared)} cases ({_duration(spared_seconds)})"
+            out.print(f"of the grid's other {spare}, a run adds those that bring the step within {aims}")
         print_findings(made.findings)
     raise typer.Exit(0 if passed(made.findings) else 1)
 
@@ -177,8 +189,8 @@ def _print_totals(made: "Plan", cases: Sequence[_Record], stack: str, incrementa
     else:
         totals = [f"{len(each)} {state} ({sum(each):.1%} of model time)" for state, each in shares.items()]
         totals.append(f"{made.free_share:.1%} mapped as free")
-    if made.reserve:
-        totals.append(f"and {len(made.reserve)} candidates that refining chooses from")
+    if candidates := len(made.reserve) - len(made.spared):
+        totals.append(f"and {candidates} candidates that refining chooses from")
     out.print(f"{stack}: {', '.join(totals)}")
 
 

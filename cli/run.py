@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opledger.cli import options
-from opledger.cli.output import log, out, print_audit, print_findings, print_json, print_table
+from opledger.cli.output import log, out, print_audit, print_findings, print_json, print_step_error, print_table
 from opledger.cli.progress import showing_progress
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def run(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    step_error: options.StepErrorOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
@@ -52,7 +53,9 @@ def run(
         from opledger.flows.server import prefect_api
         from opledger.tasks.running.request import Request
 
-        models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+        models = options.model_choice(
+            model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
+        )
         request = Request(
             store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
         )
@@ -85,6 +88,8 @@ def _print_summary(summary: "Summary", incremental: bool) -> None:
         out.print(f"{deferred} cases did not fit the budget; --incremental measures those that need it")
     if summary.already_measured:
         out.print(f"already measured: {summary.already_measured}")
+    for name, error in summary.step_error.items():
+        print_step_error(name, error)
     if summary.audit:
         print_audit(summary.audit)
     out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")

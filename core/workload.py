@@ -115,7 +115,10 @@ class Point:
 
 @dataclass(frozen=True)
 class ModelWorkload:
-    """`directory` holds the model's config.json. A value of None is left to the model or to the optimiser's default."""
+    """`directory` holds the model's config.json. A value of None is left to the model or to the optimiser's default.
+
+    `step_error` is the mean relative error of the step's time at which measuring may stop. 0 asks for the full grid.
+    """
 
     name: str
     directory: Path
@@ -128,6 +131,13 @@ class ModelWorkload:
     phases: tuple[Phase, ...]
     quantization: Quantization | None
     max_batched_tokens: int | None
+    step_error: float = 0.0
+
+    @property
+    def is_aimed(self) -> bool:
+        """Whether a run chooses among the grid's cases. Sizes that are only listed are all measured."""
+        spans = (*self.context.spans, *(self.batch.spans if "decode" in self.phases else ()))
+        return self.step_error > 0 and any(low < high for low, high in spans)
 
     def prompts_at_once(self, context: int) -> int:
         """The most requests that a prefill of prompts of this length can have."""

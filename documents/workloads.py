@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, PlainValidator, ValidationError, model_val
 
 from opledger.core.errors import InputError
 from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
+from opledger.documents.fractions import Fraction
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Schema, suggest
 
@@ -62,6 +63,7 @@ class WorkloadSettings(Schema):
     phase: Annotated[list[Phase], BeforeValidator(_words("decode", "prefill"))] = ["decode", "prefill"]
     quantization: Annotated[Quantization | None, _one_of("none", "w8a8")] = None
     max_batched_tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
+    step_error: Fraction = 0.03
 
     @model_validator(mode="after")
     def _prompts_fit(self) -> "WorkloadSettings":
@@ -93,5 +95,5 @@ class WorkloadSettings(Schema):
 
     def workload(self, name: str) -> ModelWorkload:
         sizes = (self.tp, self.dp, self.ep, self.mtp, self.batch, self.context)
-        directory = user_path(self.model)
-        return ModelWorkload(name, directory, *sizes, tuple(self.phase), self.quantization, self.max_batched_tokens)
+        others = (tuple(self.phase), self.quantization, self.max_batched_tokens, self.step_error)
+        return ModelWorkload(name, user_path(self.model), *sizes, *others)

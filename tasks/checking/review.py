@@ -138,6 +138,7 @@ class Review:
     def wanted(self, repeats: int = 1) -> list[PlannedCase]:
         """The cases to measure next, or none once all are settled and have had `repeats` attempts.
 
+        A case that is content with a coarser precision is spared the repeats.
         They all have the same ranks: their own group's, or those of another that is tried in its place.
         """
         wanted = [self._placed(planned) for planned in self._cases.values() if self._wants(planned, repeats)]
@@ -265,7 +266,7 @@ class Review:
         # A failure in a later try is not worth repeating: the case has shown all that it will.
         if not self._timed[case_id] or attempts[-1].status != "ok":
             return False
-        if len(attempts) < repeats:
+        if len(attempts) < repeats and planned.precision is None:
             return True
         if self._only_slow(case_id):
             elsewhere = self._groups(planned.ranks) if planned.ranks else [(rank,) for rank in self._available]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
+from opledger.core.case import Case
 from opledger.core.errors import InputError
 from opledger.core.workload import Layout, ModelWorkload, Point
 from opledger.documents.workloads import WorkloadSettings
@@ -16,8 +17,10 @@ from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of
 from opledger.simulators.tensorcast.workloads.layouts import Layouts, layouts_of
 from opledger.simulators.tensorcast.workloads.points import every_point, probes
 from opledger.simulators.tensorcast.workloads.ranges import demand_over
+from opledger.simulators.tensorcast.workloads.sampled import step_model
 from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
+from opledger.tasks.planning.aim import Aim
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,18 @@ class ModelChoice:
 
 def simulator_of(target: ClusterConfig) -> Simulator:
     return Simulator.find(target.tensorcast.path, target.tensorcast.python)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a model or the traces ask for. With an `aim`, a run chooses among the demand's cases that lie on its curves.
+
+    `held_out` are the cases of the aim's held-out steps.
+    """
+
+    demand: Demand
+    aim: Aim | None = None
+    held_out: Sequence[Case] = ()
 
 
 @dataclass(frozen=True)
@@ -77,8 +92,9 @@ class Model:
     def steps(self, layouts: Sequence[Layout], points: Sequence[Point]) -> list[Step]:
         return self.simulated.steps([(layout, point) for layout in layouts for point in points])
 
-    def demand(self, shape: ClusterShape, mapping: Mapping[str, Any], catalogue: Catalogue) -> Demand:
+    def demand(self, shape: ClusterShape, mapping: Mapping[str, Any], catalogue: Catalogue) -> Asked:
         layouts, stack = self.layouts(shape), (mapping, catalogue, shape.stack.kind, shape.grid)
+        aim, held_out = None, list[Case]()
         if exact := every_point(self.workload):
             demand = demand_of([step.trace for step in self.steps(layouts.simulated, exact)], *stack)
         else:
@@ -86,8 +102,11 @@ class Model:
             wanted = [(each, probe) for each in layouts.simulated for probe in probes(self.workload, each, experts)]
             steps = self.simulated.steps([(layout, probe.point) for layout, probe in wanted])
             probed = [(probe, step) for (_, probe), step in zip(wanted, steps, strict=True)]
-            demand = demand_over(self.workload, probed, *stack)
+            demand, lookups = demand_over(self.workload, probed, *stack)
+            if self.workload.is_aimed and steps:
+                model, held_out = step_model(self.workload, steps, lookups)
+                aim = Aim(self.workload.name, self.workload.step_error, model)
         for layout in layouts.too_wide:
             reason = f"needs {layout.devices} devices, and the cluster has {len(shape.ranks)}"
             demand.unsupported.append(Unsupported(f"{self.workload.name} at {layout}", reason))
-        return demand
+        return Asked(demand, aim, held_out)

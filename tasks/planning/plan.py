@@ -1,14 +1,14 @@
 """Turning suites and traces into the cases of a run."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Literal
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
-from opledger.collectors.operators.engine import ENGINE_KERNELS
+from opledger.collectors.operators.engine import ENGINE_KERNELS, STEP_OVERHEAD
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
@@ -18,6 +18,7 @@ from opledger.core.stack import Stack
 from opledger.core.topology import group_for, group_sizes, nearest_group
 from opledger.core.workload import Layout
 from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
+from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.mapping.generate import ENGINE_RULES
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
@@ -28,7 +29,8 @@ from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
-from opledger.tasks.planning.models import Model, ModelChoice
+from opledger.tasks.planning.aim import Aim, opening
+from opledger.tasks.planning.models import Asked, Model, ModelChoice
 from opledger.tasks.planning.remeasure import database_cases
 from opledger.tasks.planning.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.planning.sweeps import Family
@@ -42,7 +44,11 @@ COLLECTIVE_VERSION = 2
 
 @dataclass(frozen=True)
 class PlannedCase:
-    """A case with all that measuring and checking it need. `skip` says why it will not be run."""
+    """A case with all that measuring and checking it need. `skip` says why it will not be run.
+
+    `precision` is the half-width of the median's interval that is enough for a case with a small share of a model's
+    step, as a fraction of the median. None means the configured one, and so does any that is finer than that.
+    """
 
     case: Case
     ranks: tuple[int, ...] = ()
@@ -52,6 +58,11 @@ class PlannedCase:
     bytes_moved: int = 0
     operator_version: int = 1
     need: MeasureReason = "missing"
+    precision: float | None = None
+
+    def within(self, precision: float | None) -> "PlannedCase":
+        """The case with the finer of its own precision and that one."""
+        return replace(self, precision=self.precision and precision and min(self.precision, precision))
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"case": self.case.to_json()}
@@ -65,7 +76,8 @@ class PlannedCase:
 class Plan:
     """The cases of a run, and what was asked for but cannot be measured.
 
-    `families` are the refined sweeps. `reserve` holds their candidates, which are measured only if results call for it.
+    `families` are the refined sweeps, and `aims` the models whose cases a run chooses. `reserve` holds the candidates
+    of both, which are measured only if results call for it. `held_out` are the cases that check the aims.
     `layouts` are those in which each model is measured. `findings` name the cases that another row would shadow, and
     those beyond a kernel's limits.
     """
@@ -78,6 +90,18 @@ class Plan:
     families: list[Family] = field(default_factory=list)
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    aims: list[Aim] = field(default_factory=list)
+    held_out: list[PlannedCase] = field(default_factory=list)
+
+    @property
+    def spared(self) -> list[PlannedCase]:
+        """The cases of the models' grids that are measured only if the step's error calls for them."""
+        return [planned for planned in self.reserve if planned.need == "refined" and planned.share is not None]
+
+    @property
+    def size(self) -> int:
+        """How many cases the run may come to, without those of refined sweeps."""
+        return len(self.cases) + len(self.spared)
 
 
 class Workload:
@@ -111,10 +135,11 @@ class Workload:
 
 def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     """The workload's cases on this cluster. Those of models and traces come first, by their share of model time."""
-    planner, free_share, mapping = _Planner(workload, shape), None, None
+    planner, free_share, mapping, asked = _Planner(workload, shape), None, None, []
     if workload.traces or workload.models:
         mapping = _mapping_after_run(workload, shape.stack, store)
-        demand = Demand.merged(list(_demands(workload, shape, mapping)))
+        asked = list(_demands(workload, shape, mapping))
+        demand = Demand.merged([each.demand for each in asked])
         free_share = demand.free_share
         for need in demand.needs:
             planner.add(need.case, need.share)
@@ -137,23 +162,64 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
         plan.findings = list(_shadows(plan, mapping, workload.catalogue, store, shape.stack))
     if shape.stack.kind == "npu":
         plan.findings += _beyond_limits(plan, workload.catalogue)
+    listed = set(planner.listed)
     for suite in workload.suites:
         for family, candidates in (*suite.operator_families(workload.catalogue), *planner.collective_families(suite)):
             plan.families.append(family)
             for case in candidates:
                 planner.add(case)
     added = planner.finish().cases[len(plan.cases) :]
-    return replace(plan, reserve=[replace(planned, need="refined") for planned in added if not planned.skip])
+    plan.reserve = [replace(planned, need="refined") for planned in added if not planned.skip]
+    return _aimed(plan, asked, listed, _Planner(workload, shape)) if any(each.aim for each in asked) else plan
 
 
-def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Demand]:
+def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Asked]:
     """Each model's demand, and that of the traces. With an engine they include its time outside kernels."""
     catalogue, launching = workload.catalogue, workload.target.launching(shape.stack.kind)
     asked = [(model.demand(shape, mapping, catalogue), requests_in(model.workload)) for model in workload.models]
     if traces := workload.traces:
-        asked.append((demand_of(traces, mapping, catalogue, shape.stack.kind, shape.grid), requests_like(traces)))
-    for demand, requests in asked:
-        yield with_overhead_cases(demand, requests, launching.launch, catalogue) if launching.engine else demand
+        demand = demand_of(traces, mapping, catalogue, shape.stack.kind, shape.grid)
+        asked.append((Asked(demand), requests_like(traces)))
+    for each, requests in asked:
+        if launching.engine:
+            each = replace(each, demand=with_overhead_cases(each.demand, requests, launching.launch, catalogue))
+        yield each
+
+
+def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], planner: "_Planner") -> Plan:
+    """The plan with only the opening of each aim's curves, and the rest of them in its reserve.
+
+    A case stays as it is if a suite has `listed` it, or if anything but an aim's curves asks for it.
+    """
+    possible = {planned.case.id for planned in plan.cases if not planned.skip}
+    fixed, opened, precisions = set(listed), set[str](), defaultdict[str, list[float | None]](list)
+    for each in asked:
+        shares = {need.case.id: need.share for need in each.demand.needs}
+        # The embedding's rows carry an engine's time outside its kernels, which no curve describes.
+        carries = any(need.case.kernel_type == STEP_OVERHEAD for need in each.demand.needs)
+        for curve in each.aim.model.curves if each.aim else ():
+            if each.aim and not (carries and curve.kernel == CARRIERS[STEP_OVERHEAD]):
+                opened.update(opening(curve, possible))
+                # Nothing is measured yet, so the simulator's estimate says how precisely to open.
+                precision = each.aim.precision(sum(shares.pop(case_id, 0) for case_id in curve.ids))
+                for case_id in curve.ids:
+                    precisions[case_id].append(precision)
+        fixed.update(shares)
+        for case in each.held_out:
+            planner.add(case, 1.0)
+    cases, reserve = [], []
+    for planned in plan.cases:
+        if planned.case.id in fixed or planned.skip:
+            cases.append(planned)
+        elif planned.case.id in opened:
+            cases.append(reduce(PlannedCase.within, precisions[planned.case.id], replace(planned, precision=1.0)))
+        else:
+            reserve.append(
+                reduce(PlannedCase.within, precisions[planned.case.id], replace(planned, need="refined", precision=1.0))
+            )
+    held_out = [planned for planned in planner.finish().cases if not planned.skip]
+    aims = [each.aim for each in asked if each.aim]
+    return replace(plan, cases=cases, reserve=[*reserve, *plan.reserve], aims=aims, held_out=held_out)
 
 
 def _beyond_limits(plan: Plan, catalogue: Catalogue) -> Iterator[Finding]:
@@ -203,6 +269,8 @@ class _Planner:
     def __init__(self, workload: Workload, shape: ClusterShape) -> None:
         self._workload, self._shape = workload, shape
         self._cases: dict[str, PlannedCase] = {}
+        # The ids of the cases that were added without a share, as a suite's are.
+        self.listed: set[str] = set()
         self._unsupported: dict[tuple[str, str], float | None] = {}
         self._group = cache(lambda size, tier: group_for(size, tier, shape.grid, shape.ranks))
         self._nearest_group = cache(lambda size: nearest_group(size, shape.grid, shape.ranks))
@@ -241,6 +309,8 @@ class _Planner:
                         raise suite.document.error(["collectives", index, "bytes"], str(error)) from None
 
     def add(self, case: Case, share: float | None = None) -> None:
+        if share is None:
+            self.listed.add(case.id)
         if case.id in self._cases or case.kernel_type not in (self._workload.kernels or [case.kernel_type]):
             return
         collective, shape = is_collective(case.kernel_type), self._shape

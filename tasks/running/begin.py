@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
@@ -79,7 +79,18 @@ def with_needs(
     """The plan's cases, each with its reason to be measured."""
     selector = _selector(target, stack, provenance)
     # A size that refining once chose is in the database, and so is kept up like a listed one.
-    return selector.with_needs([*plan.cases, *(each for each in plan.reserve if each.case.id in histories)], histories)
+    cases = [*plan.cases, *(each for each in plan.reserve if each.case.id in histories)]
+    return selector.with_needs(_with_whole_shares(cases, plan), histories)
+
+
+def _with_whole_shares(cases: list[PlannedCase], plan: Plan) -> list[PlannedCase]:
+    """The cases, with the shares of their kernels' other cases spread over them, so that the shares still add up."""
+    whole, kept = defaultdict[str, float](float), defaultdict[str, float](float)
+    for totals, own in ((whole, (*plan.cases, *plan.spared)), (kept, cases)):
+        for planned in own:
+            totals[planned.case.kernel_type] += planned.share or 0
+    scales = {kernel: whole[kernel] / share for kernel, share in kept.items() if share and plan.aims}
+    return [replace(each, share=each.share and each.share * scales.get(each.case.kernel_type, 1)) for each in cases]
 
 
 def is_measured(planned: PlannedCase) -> bool:

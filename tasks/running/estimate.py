@@ -29,7 +29,9 @@ def device_seconds(
     def estimate(planned: PlannedCase) -> float:
         inputs = sum(spec.nbytes for spec in planned.case.inputs)
         call = planned.flops / operations_s + (planned.bytes_moved or inputs) / bytes_s
-        return repeats * (_CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND)
+        return (1 if planned.precision else repeats) * (
+            _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
+        )
 
     estimates = {planned.case.id: estimate(planned) for planned in cases if not planned.skip}
     took = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}

@@ -17,6 +17,7 @@ from opledger.storage.location import store_at
 from opledger.tasks.config import Configuration
 from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.plan import Workload
+from opledger.tasks.running.aiming import shortfalls
 from opledger.tasks.running.audit import Ending
 from opledger.tasks.running.run import Run
 
@@ -76,6 +77,7 @@ class Summary:
     needs: dict[str, int] = field(default_factory=dict)
     audit: dict[str, Any] | None = None
     optimiser: list[str] = field(default_factory=list)
+    step_error: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -91,7 +93,7 @@ def conclude(
     """`findings` are those that the run does not have yet."""
     counts, already = Counter(run.counts()), run.manifest["already_measured"]
     ending = ending or Ending()
-    findings = [*findings, *ending.findings]
+    findings = [*findings, *ending.findings, *shortfalls(run)]
     if ending.audit:
         run.directory.update_manifest(audit=ending.audit)
     if publication:
@@ -120,4 +122,5 @@ def conclude(
         needs=run.needs(),
         audit=ending.audit,
         optimiser=ending.optimiser,
+        step_error=run.manifest.get("step_error", {}),
     )

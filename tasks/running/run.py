@@ -17,7 +17,7 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.hardware import Peak
-from opledger.core.measurement import Measurement, Provenance, new_run_id
+from opledger.core.measurement import FAILURES, Measurement, Provenance, new_run_id
 from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.storage import ledger
@@ -29,6 +29,7 @@ from opledger.tasks.checking.history import CaseHistory, read_histories
 from opledger.tasks.checking.review import Review, ReviewContext, history_finding
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import HistorySettings
+from opledger.tasks.planning.aim import Aim
 from opledger.tasks.planning.plan import COLLECTIVE_VERSION, Plan, PlannedCase
 from opledger.tasks.planning.sweeps import Family
 from opledger.tasks.running.stopwatch import Stopwatch
@@ -69,7 +70,7 @@ class Run:
             grid=self.manifest["provenance"]["grid"],
             ranks=self.manifest["devices"],
             histories=histories,
-            curves=Curves(lambda: (each.case for each in (*self.planned, *self._reserved[0]))),
+            curves=Curves(lambda: (each.case for each in (*self.planned, *self._reserved.reserve))),
             times={case_id: history.published_us for case_id, history in histories.items()},
             slow_cards=list(map(tuple, self.manifest["slow_cards"])),
             slow_groups=list(map(tuple, self.manifest["slow_groups"])),
@@ -90,15 +91,16 @@ class Run:
         directory, lock = RunDirectory(store.runs / new_run_id()), ExitStack()
         lock.enter_context(directory.owned())
         directory.write("plan", [planned.to_json() for planned in plan.cases])
-        if plan.reserve:
-            cases, families = [each.to_json() for each in plan.reserve], [vars(each) for each in plan.families]
-            directory.write("reserve", {"cases": cases, "families": families})
+        if plan.reserve or plan.aims:
+            cases, held_out = ([each.to_json() for each in own] for own in (plan.reserve, plan.held_out))
+            families, aims = [vars(each) for each in plan.families], list(map(asdict, plan.aims))
+            directory.write("reserve", {"cases": cases, "families": families, "aims": aims, "held_out": held_out})
         manifest = {
             "kind": "run",
             "state": "running",
             "started_at": _now(),
             "runnable": sum(not planned.skip for planned in plan.cases),
-            "repeats": site.target.repeats(site.shape.stack.kind, len(plan.cases)),
+            "repeats": site.target.repeats(site.shape.stack.kind, plan.size),
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
             **dict.fromkeys(Stopwatch().totals(), 0.0),
@@ -159,26 +161,55 @@ class Run:
         self.context.lost = set(self.context.ranks.values()) - set(present.values())
 
     def show_progress(self) -> None:
-        log.debug("measuring", extra={"progress": (len(self.attempts), self.manifest["runnable"])})
+        log.debug(
+            "measuring", extra={"progress": (len(self.attempts), max(self.manifest["runnable"], len(self.attempts)))}
+        )
 
     @property
     def _reserve_file(self) -> Path:
         return self.directory.path / "reserve.json"
 
     @cached_property
-    def _reserved(self) -> tuple[list[PlannedCase], list[Family]]:
-        kept = self.directory.read("reserve") if self._reserve_file.exists() else {"cases": [], "families": []}
-        return list(map(PlannedCase.from_json, kept["cases"])), [Family(**each) for each in kept["families"]]
+    def _reserved(self) -> Plan:
+        """The parts of the plan that are not yet among its cases. An earlier release's run has no aims."""
+        kept = self.directory.read("reserve") if self._reserve_file.exists() else {}
+        return Plan(
+            plugins=[],
+            reserve=list(map(PlannedCase.from_json, kept.get("cases", ()))),
+            families=[Family(**each) for each in kept.get("families", ())],
+            aims=list(map(Aim.from_json, kept.get("aims", ()))),
+            held_out=list(map(PlannedCase.from_json, kept.get("held_out", ()))),
+        )
 
     @property
     def reserve(self) -> dict[str, PlannedCase]:
         """The cases that may yet be added to the plan, by id."""
         planned = {each.case.id for each in self.planned}
-        return {each.case.id: each for each in self._reserved[0] if each.case.id not in planned}
+        return {each.case.id: each for each in self._reserved.reserve if each.case.id not in planned}
 
     @property
     def families(self) -> list[Family]:
-        return self._reserved[1]
+        return self._reserved.families
+
+    @property
+    def aims(self) -> list[Aim]:
+        return self._reserved.aims
+
+    @cached_property
+    def held_out(self) -> dict[str, PlannedCase]:
+        """The cases of the aims' held-out steps, by id. They are measured outside the plan and the ledger."""
+        return {each.case.id: each for each in self._reserved.held_out}
+
+    @property
+    def held_out_us(self) -> dict[str, float | None]:
+        """The time of each held-out case that has had its turn, or None if it gave none."""
+        times: dict[str, float | None] = self.manifest.get("held_out_us", {})
+        return times
+
+    def device_seconds(self) -> dict[str, float]:
+        """What measuring each case took, in this run or else in the last one that measured it."""
+        seconds = {case_id: history.device_seconds for case_id, history in self.context.histories.items()}
+        return seconds | {case_id: own[0].device_seconds for case_id, own in self.attempts.items() if own}
 
     def extend(self, cases: Sequence[PlannedCase]) -> None:
         """Moves cases from the reserve to the plan."""
@@ -241,6 +272,8 @@ class Run:
 
     def record(self, measurements: Sequence[Measurement]) -> None:
         """Appends to the ledger. The findings are saved first, so that a write that is cut short loses neither."""
+        if self.held_out and not (measurements := self._without_held_out(measurements)):
+            return
         findings = [finding for each in measurements for finding in findings_of(each, self.limits)]
         findings += filter(None, (history_finding(each, self.context) for each in measurements))
         self.directory.add_findings(findings)
@@ -252,6 +285,19 @@ class Run:
         good = [each for each in measurements if each.status == "ok"]
         self.context.times |= {each.case.id: each.statistics.median_us for each in good if each.statistics}
         self.store.share()
+
+    def _without_held_out(self, measurements: Sequence[Measurement]) -> list[Measurement]:
+        """Notes the times of the cases that are not in the plan, and any failures among them. Returns the others."""
+        planned = {each.case.id for each in self.planned}
+        if outside := [each for each in measurements if each.case.id not in planned]:
+            failed = (each for each in outside if each.status in FAILURES)
+            self.directory.add_findings(finding for each in failed for finding in findings_of(each, self.limits))
+            times = {
+                each.case.id: each.statistics.median_us if each.statistics and each.status == "ok" else None
+                for each in outside
+            }
+            self.note(held_out_us=self.held_out_us | times)
+        return [each for each in measurements if each.case.id in planned]
 
     def counts(self) -> dict[str, int]:
         return {"ok": 0} | Counter(self.recorded.values())

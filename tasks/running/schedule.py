@@ -3,13 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from opledger.core.measurement import FAILURES
 from opledger.tasks.cluster.devices import worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.planning.plan import PlannedCase
+from opledger.tasks.running.aiming import Aiming
 from opledger.tasks.running.budget import by_value, ending_seconds, export_seconds, next_batch
 from opledger.tasks.running.incremental import widened
 from opledger.tasks.running.measure import shards
@@ -38,9 +39,8 @@ def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterato
     The caller must record each shard before it asks for the next, because the results decide what follows. Once the
     monotonic time `until` has passed, the remaining cases are yielded without being split, to be recorded as deferred.
     """
-    for additions in range(_MOST_ADDITIONS + 1):
-        if additions and not _widen(run) and not _refine(run):
-            return
+    aiming, additions = Aiming(run, len(site.operator_slots()), bool(worker_settings(site).profiler)), 0
+    while True:
         while (waiting := run.unrecorded(run.planned)) and time.monotonic() < until:
             if until < math.inf:
                 waiting = _affordable(run, site, waiting, until - time.monotonic())
@@ -51,13 +51,26 @@ def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterato
             # are in doubt.
             if _widen(run):
                 yield run.unrecorded(run.planned)
+            aiming.judge(out_of_time=True)
+            return
+        additions += 1
+        # A sweep's cases and a model's share their round, but widening comes first, since both build on its times.
+        if additions <= _MOST_ADDITIONS and _widen(run):
+            continue
+        if (additions <= _MOST_ADDITIONS and _refine(run)) | aiming.refine(until - time.monotonic()):
+            continue
+        if not (yield from _checked(aiming, site, until)):
             return
 
 
+def _checked(aiming: Aiming, site: ProbedCluster, until: float) -> Generator[list[PlannedCase], None, bool]:
+    """Yields the shards of the models' held-out steps. Returns whether those showed that more cases are needed."""
+    yield from (shard for shard in shards(aiming.to_check(until - time.monotonic()), site) if time.monotonic() < until)
+    return aiming.judge(out_of_time=time.monotonic() >= until)
+
+
 def _affordable(run: Run, site: ProbedCluster, waiting: list[PlannedCase], seconds_left: float) -> list[PlannedCase]:
-    seconds = {case_id: history.device_seconds for case_id, history in run.context.histories.items()}
-    seconds |= {case_id: attempts[0].device_seconds for case_id, attempts in run.attempts.items() if attempts}
-    return next_batch(by_value(waiting), seconds, len(site.operator_slots()), seconds_left)
+    return next_batch(by_value(waiting), run.device_seconds(), len(site.operator_slots()), seconds_left)
 
 
 def _widen(run: Run) -> bool:

@@ -215,23 +215,28 @@ def _lengths(lines: _Lines) -> set[int]:
 
 
 def _times(lines: _Lines, batch: int, lengths: Sequence[int], kind: int) -> list[tuple[int, float]]:
-    """A batch's time at each of the lengths that lie between measured ones. Nothing is extrapolated."""
-    asked = np.array(lengths, float)
-    smaller, larger = [other for other in lines if other <= batch], [other for other in lines if other >= batch]
-    low, below = _nearest(lines, sorted(smaller, reverse=True), asked, kind)
-    high, above = _nearest(lines, sorted(larger), asked, kind)
-    times = below + (above - below) * (batch - low) / np.maximum(high - low, 1)
+    """A batch's time at each of the lengths that lie between measured ones."""
+    times = times_between(lines, batch, lengths, kind == _PREFILL)
     return [(length, us) for length, us in zip(lengths, times.tolist(), strict=True) if not np.isnan(us)]
 
 
-def _nearest(lines: _Lines, batches: Sequence[int], lengths: _Times, kind: int) -> tuple[_Times, _Times]:
+def times_between(lines: _Lines, batch: int, lengths: Sequence[int], prompts: bool) -> _Times:
+    """Interpolates along the measured batches' lines, and then between the two nearest. NaN is beyond their range."""
+    asked = np.array(lengths, float)
+    smaller, larger = [other for other in lines if other <= batch], [other for other in lines if other >= batch]
+    low, below = _nearest(lines, sorted(smaller, reverse=True), asked, prompts)
+    high, above = _nearest(lines, sorted(larger), asked, prompts)
+    return below + (above - below) * (batch - low) / np.maximum(high - low, 1)
+
+
+def _nearest(lines: _Lines, batches: Sequence[int], lengths: _Times, prompts: bool) -> tuple[_Times, _Times]:
     """For each length, the first of the batches whose line reaches it, and that line's time. NaN where none does."""
     found, times = np.full(len(lengths), np.nan), np.full(len(lengths), np.nan)
     for batch in batches:
         if not (open_ := np.isnan(times)).any():
             break
         known, took = np.array(sorted(lines[batch].items())).T
-        if kind == _PREFILL:
+        if prompts:
             # A prompt's time grows as a power of its length, between the first and the second.
             along = np.exp(np.interp(np.log(lengths), np.log(known), np.log(took), left=np.nan, right=np.nan))
         else:

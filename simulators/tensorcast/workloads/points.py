@@ -1,9 +1,12 @@
 """The points of a workload at which steps are simulated: a few to learn its operators, and others to audit them."""
 
+import bisect
+import itertools
+import math
 import random
 from dataclasses import dataclass, replace
 
-from opledger.core.workload import Layout, ModelWorkload, Phase, Point, ladder_over
+from opledger.core.workload import Layout, ModelWorkload, Phase, Point, Sizes, ladder_over
 
 # A workload with no more points than this is measured at exactly those.
 _FEW_POINTS = 5
@@ -100,3 +103,26 @@ def audit_points(workload: ModelWorkload) -> list[Point]:
         points.append(Point("prefill", draw(1, workload.prompts_at_once(length)), length))
         points.append(Point("prefill", workload.prompts_at_once(context.high), context.high))
     return list(dict.fromkeys(points))
+
+
+def random_points(workload: ModelWorkload, phase: Phase, count: int, draw: random.Random) -> list[Point]:
+    """Steps of one phase, spread over the workload's ranges by Latin hypercube sampling."""
+    quantiles = [[(slot + draw.random()) / count for slot in draw.sample(range(count), count)] for _ in range(2)]
+    points = []
+    for of_batch, of_context in zip(*quantiles, strict=True):
+        context = _size_at(workload.context, of_context)
+        batches = workload.batch if phase == "decode" else Sizes(((1, workload.prompts_at_once(context)),))
+        points.append(Point(phase, _size_at(batches, of_batch), context))
+    return points
+
+
+def _size_at(sizes: Sizes, quantile: float) -> int:
+    """A quantile of sizes whose chance falls with their square root.
+
+    That is halfway between equal chances for all sizes, which would hardly draw a small batch, and for all octaves.
+    """
+    roots = [(math.sqrt(low), math.sqrt(high + 1)) for low, high in sizes.spans]
+    ends = list(itertools.accumulate(high - low for low, high in roots))
+    span = min(bisect.bisect(ends, quantile * ends[-1]), len(ends) - 1)
+    low, high = sizes.spans[span]
+    return min(max(int((roots[span][1] - ends[span] + quantile * ends[-1]) ** 2), low), high)

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -21,6 +21,28 @@ from opledger.simulators.tensorcast.traces.calls import Query
 from opledger.simulators.tensorcast.traces.needs import case_for, searches_for
 from opledger.simulators.tensorcast.workloads.curves import Place, pieces, place_of, with_pieces
 from opledger.simulators.tensorcast.workloads.points import Probe
+from opledger.simulators.tensorcast.workloads.steps import Rule
+
+# The kernels whose row of one token the interpolator keeps on their curve.
+_KEEP_ONE = ("MatMulV2", "QuantBatchMatmulV3")
+
+
+@dataclass(frozen=True)
+class Called:
+    """One look-up of a probe's step, and the cases that answer it in all the steps that the probe stands for.
+
+    `grid` has them by batch and size, where the batch is 1 for all kernels but attention, and `at` builds the case of
+    any batch and size or raises InvalidCase. `curve` is equal for the look-ups whose grids are parts of one curve.
+    """
+
+    calls: int
+    size: float
+    curve: Hashable
+    rule: Rule
+    grid: dict[tuple[int, int], Case]
+    at: Callable[[int, int], Case]
+    irregular: Sequence[int] = ()
+    is_attention: bool = False
 
 
 def demand_over(
@@ -30,14 +52,15 @@ def demand_over(
     catalogue: Catalogue,
     kind: DeviceKind,
     grid: Sequence[int],
-) -> Demand:
-    """The demand of a workload, from its probes. A call's share is divided among the cases of its curve."""
+) -> tuple[Demand, list[list[Called]]]:
+    """The demand of a workload's full grid, and each probe's look-ups. A call's share is divided among its cases."""
     shares: dict[Case, float] = defaultdict(float)
     refused: dict[tuple[str, str], float] = defaultdict(float)
     ops: dict[Case, set[str]] = defaultdict(set)
-    free, steps = 0.0, [step for _, step in probed]
+    free, steps, lookups = 0.0, [step for _, step in probed], list[list[Called]]()
     for probe, step in probed:
-        for call, share in zip(step.trace.calls, step.trace.shares(len(steps)), strict=True):
+        lookups.append([])
+        for call, count, share in zip(step.trace.calls, step.trace.counts, step.trace.shares(len(steps)), strict=True):
             try:
                 found = [(search, case_for(search, catalogue, kind)) for search in searches_for(call, mapping, grid)]
             except Unanswerable as error:
@@ -46,41 +69,56 @@ def demand_over(
             free += share * (not found)
             for search, case in found:
                 if isinstance(search, Query) and search.mode == "attention":
-                    curve = [case_for(query, catalogue, kind) for query in _attention(search, step, workload)]
+                    called = _attention(search, count, step, workload, lambda query: case_for(query, catalogue, kind))
+                    cases = list(called.grid.values())
                 else:
-                    curve = [*_curve(case, probe, step, catalogue), *_fewer_experts(case, step, steps, catalogue)]
-                for each in curve:
-                    shares[each] += share / len(found) / len(curve)
+                    called = _curve(case, count, probe, step, catalogue)
+                    cases = [*called.grid.values(), *_fewer_experts(case, step, steps, catalogue)]
+                lookups[-1].append(called)
+                for each in cases:
+                    shares[each] += share / len(found) / len(cases)
                     ops[each].add(call.op)
     needs = (DemandedCase(case, 0, shares[case], tuple(sorted(ops[case]))) for case in shares)
-    return Demand(sorted(needs, key=lambda need: -need.share), Unsupported.ranked(refused), free)
+    return Demand(sorted(needs, key=lambda need: -need.share), Unsupported.ranked(refused), free), lookups
 
 
-def _curve(case: Case, probe: Probe, step: Step, catalogue: Catalogue) -> list[Case]:
+def _curve(case: Case, calls: int, probe: Probe, step: Step, catalogue: Catalogue) -> Called:
     """The case's curve, over the sizes that it takes in the steps that the probe stands for."""
+    alone = Called(calls, 1, case, "linear", {(1, 1): case}, lambda *_: case)
     place = place_of(case, catalogue, step.point.batch * step.point.new_tokens(step.layout))
     if place is None:
-        return [case]
-    down = probe.down_for_experts if pieces(case) or is_collective(case.kernel_type) else probe.down
+        return alone
+    rule: Rule = "fitted" if is_collective(case.kernel_type) else "linear" if pieces(case) else "padded"
+    down = probe.down if rule == "padded" else probe.down_for_experts
     sizes = set(ladder_over(place.size * down, place.size * probe.up))
-    if not is_collective(case.kernel_type):
-        sizes |= {size for size in _head_counts(case) if min(sizes) <= size <= max(sizes)}
-        # A row answers the sizes that it pads to, unless they have rows of their own.
-        sizes |= {padded for size in sizes for padded in padded_sizes(size) if not pieces(case)}
-    return list(_cases_at(place, sorted(sizes))) or [case]
+    sizes |= {size for size in _head_counts(case) if min(sizes) <= size <= max(sizes)}
+    if rule == "padded":
+        sizes |= {padded for size in sizes for padded in padded_sizes(size)}
+    cases = {(1, size): each for size, each in _cases_at(place, sorted(sizes))}
+    irregular = [*_head_counts(case), *_after_one(case)]
+    return (
+        Called(calls, place.size, place.curve, rule, cases, lambda _, size: place.at(size), irregular)
+        if cases
+        else alone
+    )
 
 
-def _cases_at(place: Place, sizes: Sequence[int]) -> Iterator[Case]:
+def _cases_at(place: Place, sizes: Sequence[int]) -> Iterator[tuple[int, Case]]:
     for size in sizes:
         # A size that the kernel refuses, such as half an element of a collective, is never asked for.
         with suppress(InvalidCase):
-            yield place.at(size)
+            yield size, place.at(size)
 
 
 def _head_counts(case: Case) -> list[int]:
     """The interpolator puts a RoPE with as many tokens as heads on a curve of its own, which leaves a gap."""
     is_rope = case.kernel_type in ("_triton_rope", "ApplyRotaryPosEmb")
     return [spec.shape[2] + beside for spec in case.inputs[:2] for beside in (-1, 0, 1)] if is_rope else []
+
+
+def _after_one(case: Case) -> list[int]:
+    """The interpolator takes a first axis of 1 for a batch and drops it, so that its curve begins at the next size."""
+    return [] if case.kernel_type in _KEEP_ONE or is_collective(case.kernel_type) else [2]
 
 
 def _fewer_experts(case: Case, step: Step, steps: Sequence[Step], catalogue: Catalogue) -> Iterator[Case]:
@@ -105,21 +143,30 @@ def _fewer_experts(case: Case, step: Step, steps: Sequence[Step], catalogue: Cat
             yield with_pieces(case, longer, catalogue[case.kernel_type])
 
 
-def _attention(query: Query, step: Step, workload: ModelWorkload) -> Iterator[Query]:
-    """The query at each batch and length of the grid that covers the step's phase."""
-    if step.point.phase == "prefill":
-        points = list(_prefill_grid(workload))
+def _attention(
+    query: Query, calls: int, step: Step, workload: ModelWorkload, case_of: Callable[[Query], Case]
+) -> Called:
+    """The query at each batch and KV length of the grid that covers the step's phase."""
+    prefill, decoded = step.point.phase == "prefill", 1 + step.layout.mtp
+
+    def at(batch: int, length: int) -> Case:
+        new = length if prefill else decoded
+        lengths = {"query_lengths": [new] * batch, "kv_lengths": [length] * batch}
+        return case_of(
+            replace(query, inputs=(sized(query.inputs[0], 0, new * batch),), attrs={**query.attrs, **lengths})
+        )
+
+    if prefill:
+        sizes = [(point.batch, point.context) for point in _prefill_grid(workload)]
     else:
-        batches, new = workload.batch.to_measure, step.point.new_tokens(step.layout)
+        batches = workload.batch.to_measure
         if query.attrs.get("rope"):
             # The simulator asks for latent attention by tokens alone, so a larger batch would get a smaller one's time.
-            batches = sorted({*batches, *(-(-size // new) for size in padded_sizes(batches[-1] * new))})
-        points = [Point("decode", *sizes) for sizes in itertools.product(batches, workload.context.to_measure)]
-    for point in points:
-        new = point.new_tokens(step.layout)
-        length = point.context + new * (point.phase == "decode")
-        lengths = {"query_lengths": [new] * point.batch, "kv_lengths": [length] * point.batch}
-        yield replace(query, inputs=(sized(query.inputs[0], 0, new * point.batch),), attrs={**query.attrs, **lengths})
+            batches = sorted({*batches, *(-(-size // decoded) for size in padded_sizes(batches[-1] * decoded))})
+        sizes = list(itertools.product(batches, (context + decoded for context in workload.context.to_measure)))
+    grid = {each: at(*each) for each in sizes}
+    length = step.point.context + decoded * (not prefill)
+    return Called(calls, length, grid[sizes[0]], "power" if prefill else "linear", grid, at, is_attention=True)
 
 
 def _prefill_grid(workload: ModelWorkload) -> Iterator[Point]:

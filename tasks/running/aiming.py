@@ -1,0 +1,234 @@
+"""The rounds that an aimed run adds to its opening, and the error that it states at its end.
+
+Cases are added until the expected error is within the aim. Then the held-out steps are measured. If they show a larger
+error, the run aims lower and checks again, but only while that helps: what is left then is noise, or lies between the
+grid's sizes. The manifest keeps each model's progress under `step_error`, so that an interrupted run goes on.
+"""
+
+import logging
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+
+from opledger.core.finding import Finding
+from opledger.storage import ledger
+from opledger.storage.latest import latest
+from opledger.tasks.planning.aim import Aim, Known, Outlook, opening
+from opledger.tasks.planning.held_out import priced_steps, step_errors
+from opledger.tasks.planning.plan import PlannedCase
+from opledger.tasks.running.run import Run
+
+log = logging.getLogger(__name__)
+
+# The part of the allowed error that interpolating may use up. The rest is for noise, and for sizes off the grid.
+_MARGIN = 0.7
+# The most rounds that a model may add, and the same under a profiler, where each round starts and exports a capture.
+_MOST_ROUNDS, _MOST_PROFILED_ROUNDS = 12, 4
+# A round aims to leave at least this part of the expected error, so that the next can learn from what it finds.
+_LEFT_BY_A_ROUND = 0.6
+# A failed check multiplies the expected error to aim for by this.
+_TIGHTENING = 0.6
+# The most checks against the held-out steps. Another follows only if the last one's error fell below this part.
+_MOST_CHECKS, _PROGRESS = 3, 0.8
+# Under a budget, the most of the remaining time that is kept for the held-out steps.
+_KEPT_FOR_CHECKING = 1 / 3
+# The standard deviation of a case's log time from one attempt to the next, by a device's timer and by a wall clock.
+_DEVICE_NOISE, _WALL_CLOCK_NOISE = 0.02, 0.04
+
+
+@dataclass
+class StepError:
+    """What a run says of one model. docs/workloads.md describes each key. Errors are fractions of the step's time."""
+
+    aim: float
+    grid_cases: int
+    measured_cases: int = 0
+    rounds: int = 0
+    expected: float | None = None
+    mean: float | None = None
+    worst: float | None = None
+    held_out_steps: int = 0
+    held_out_seconds: float = 0.0
+    checks: list[float] = field(default_factory=list)
+    reached: bool | None = None
+    # Why the run stopped adding cases, or empty while it goes on.
+    stopped: str = ""
+
+
+class Aiming:
+    """Adds the cases that a run's models ask for. `devices` measure side by side, and `profiled` rounds are dear."""
+
+    def __init__(self, run: Run, devices: int, profiled: bool) -> None:
+        self._run, self._devices, self._profiled = run, devices, profiled
+        kept = run.manifest.get("step_error", {})
+        self._states = {
+            aim.name: StepError(**kept[aim.name]) if aim.name in kept else StepError(aim.step_error, len(aim.ids))
+            for aim in run.aims
+        }
+
+    def refine(self, seconds_left: float) -> bool:
+        """Adds a round of cases to the plan. Returns whether any model asked for some."""
+        aims = [aim for aim in self._run.aims if not self._states[aim.name].stopped]
+        if not aims:
+            return False
+        known, reserve, added = self._known(), self._run.reserve, dict[str, PlannedCase]()
+        for aim in aims:
+            state, outlook = self._states[aim.name], Outlook(aim, known)
+            if self._may_add(state) and (wanted := self._wanted(aim, outlook, known, seconds_left / len(aims))):
+                state.rounds += 1
+                shares = zip(aim.model.curves, outlook.shares, strict=True)
+                needs = {case_id: aim.precision(share) for curve, share in shares for case_id in curve.ids}
+                for case_id in wanted:
+                    added[case_id] = added.get(case_id, replace(reserve[case_id], precision=1.0)).within(needs[case_id])
+        if added:
+            log.info("aiming at the step with %d more cases", len(added))
+            self._run.extend(list(added.values()))
+            self._save()
+        return bool(added)
+
+    def to_check(self, seconds_left: float) -> list[PlannedCase]:
+        """The cases of held-out steps that have no time yet, for as many whole steps as the time left allows."""
+        run, cases, affordable = self._run, dict[str, PlannedCase](), seconds_left * self._devices
+        for aim in (aim for aim in run.aims if not self._states[aim.name].stopped and self._has_news(aim)):
+            for step in priced_steps(aim.model, run.context.times, run.device_seconds()):
+                new = [each for each in step if each.case_id not in cases and self._is_untried(each.case_id)]
+                if (cost := sum(each.seconds for each in new)) < affordable:
+                    cases |= {each.case_id: run.held_out[each.case_id] for each in new}
+                    affordable -= cost
+        return list(cases.values())
+
+    def judge(self, out_of_time: bool) -> bool:
+        """Sets each model's held-out steps against its table. Returns whether any model should now aim lower."""
+        run, aims = self._run, [aim for aim in self._run.aims if not self._states[aim.name].stopped]
+        for aim in aims:
+            state, known = self._states[aim.name], self._known()
+            outlook, errors = Outlook(aim, known), self._held_out_errors(aim, known)
+            state.expected, state.measured_cases = round(outlook.error, 4), len(aim.ids & known.times_us.keys())
+            own = {each.case_id for step in aim.model.held_out for each in step} & run.held_out_us.keys()
+            spent = (attempt.device_seconds for case_id in own for attempt in run.attempts.get(case_id, ()))
+            state.held_out_seconds = round(math.fsum(spent), 3)
+            if errors:
+                state.mean, state.worst = round(statistics.fmean(errors), 4), round(max(errors), 4)
+                state.held_out_steps, state.checks = len(errors), [*state.checks, state.mean]
+            state.stopped = self._reason_to_stop(aim, outlook, known, out_of_time)
+            state.reached = None if state.stopped == "unchanged" else state.stopped == "reached"
+        if aims:
+            self._save()
+        return any(not state.stopped for state in self._states.values())
+
+    def _reason_to_stop(self, aim: Aim, outlook: Outlook, known: Known, out_of_time: bool) -> str:
+        state = self._states[aim.name]
+        if any(case_id not in known.times_us for case_id in self._covering(aim, known)):
+            return "uncovered"
+        if state.mean is None:
+            short = out_of_time or (self._may_add(state) and outlook.wanted(self._target(state)))
+            return (
+                "budget" if short or self.to_check(math.inf) else "unmeasured" if self._has_news(aim) else "unchanged"
+            )
+        # A few steps can be right by luck, so the chooser's own estimate must agree with them.
+        if max(state.mean, outlook.error) <= state.aim:
+            return "reached"
+        if out_of_time:
+            return "budget"
+        if not self._may_add(state):
+            return "rounds"
+        if (state.checks[1:] and state.mean > _PROGRESS * state.checks[-2]) or len(state.checks) >= _MOST_CHECKS:
+            return "noise" if outlook.error <= state.aim else "budget"
+        return "" if outlook.wanted(self._target(state)) else "noise"
+
+    def _covering(self, aim: Aim, known: Known) -> list[str]:
+        """The opening of each curve, less the cases that have failed, whose neighbours take their place."""
+        deferred = {case_id for case_id, status in self._run.recorded.items() if status == "deferred"}
+        possible = {*known.times_us, *known.offered, *deferred}
+        # A kernel that gave no time at all would only fail at every other size too.
+        alive = (
+            curve for curve in aim.model.curves if any(each in known.times_us or each in deferred for each in curve.ids)
+        )
+        return [case_id for curve in alive for case_id in opening(curve, possible)]
+
+    def _wanted(self, aim: Aim, outlook: Outlook, known: Known, seconds_left: float) -> list[str]:
+        if lacking := [case_id for case_id in self._covering(aim, known) if case_id in known.offered]:
+            return lacking
+        target = self._target(self._states[aim.name])
+        if outlook.error <= target:
+            return []
+        seconds = seconds_left * self._devices
+        if seconds < math.inf:
+            steps = priced_steps(aim.model, known.times_us, known.seconds)
+            checking = sum(each.seconds for step in steps for each in step if self._is_untried(each.case_id))
+            # Half is spent at a time, so that the round ends even if its cases cost more than expected.
+            seconds = (seconds - min(checking, seconds * _KEPT_FOR_CHECKING)) / 2
+        # Under a profiler a round overshoots, so that its findings seldom call for another.
+        return outlook.wanted(
+            target * _MARGIN if self._profiled else max(target, outlook.error * _LEFT_BY_A_ROUND), seconds
+        )
+
+    def _target(self, state: StepError) -> float:
+        """The expected error to aim for. After a failed check, it is below what was expected then."""
+        first = state.aim * _MARGIN
+        return min(first, state.expected * _TIGHTENING) if state.checks and state.expected is not None else first
+
+    def _may_add(self, state: StepError) -> bool:
+        return state.rounds < (_MOST_PROFILED_ROUNDS if self._profiled else _MOST_ROUNDS)
+
+    def _has_news(self, aim: Aim) -> bool:
+        """Whether the run has measured more of a model than a canary, or than the cases that failed last time."""
+        run = self._run
+        planned = (each.case.id for each in run.planned if each.need not in ("canary", "suspect"))
+        return any(case_id in aim.ids and run.recorded.get(case_id) == "ok" for case_id in planned)
+
+    def _is_untried(self, case_id: str) -> bool:
+        run = self._run
+        tried = case_id in run.context.times or case_id in run.held_out_us or case_id in run.recorded
+        return case_id in run.held_out and not tried
+
+    def _held_out_errors(self, aim: Aim, known: Known) -> list[float]:
+        """A step that the table answers from rows of its own sizes counts too: its error is none."""
+        if not self._has_news(aim):
+            return []
+        true_us = {case_id: us for case_id, us in self._run.held_out_us.items() if us} | dict(known.times_us)
+        return step_errors(priced_steps(aim.model, known.times_us, known.seconds), true_us)
+
+    def _known(self) -> Known:
+        run = self._run
+        offered = {case_id for case_id, planned in run.reserve.items() if planned.need == "refined"}
+        by_the_clock = any(attempts[0].timing == "wall_clock" for attempts in run.attempts.values() if attempts)
+        by_the_clock |= any(history.method.timing == "wall_clock" for history in run.context.histories.values())
+        noise = _WALL_CLOCK_NOISE if by_the_clock else _DEVICE_NOISE
+        return Known(run.context.times, run.device_seconds(), offered, self._earlier_us, noise)
+
+    @cached_property
+    def _earlier_us(self) -> dict[str, float]:
+        """The newest time of each case on the device's other stacks."""
+        store, stack = self._run.store, self._run.stack
+        others = (other for other in ledger.stacks(store) if other.device == stack.device and other != stack)
+        tables = (latest(store, other).select(["measured_at", "case_id", "median_us"]).to_pylist() for other in others)
+        rows = sorted((row for table in tables for row in table), key=lambda row: row["measured_at"])
+        return {row["case_id"]: row["median_us"] for row in rows}
+
+    def _save(self) -> None:
+        self._run.note(step_error={name: asdict(state) for name, state in self._states.items()})
+
+
+# What a warning says for each reason to stop short of the aim.
+_ADVICE = {
+    "uncovered": "the budget ended before the ranges were covered; `--resume` goes on",
+    "budget": "the budget ran out; `--resume` goes on",
+    "rounds": "the run took its most rounds; `--resume` goes on",
+    "noise": "more cases did not help, so the rest is noise or lies between the grid's sizes; use a quieter machine",
+    "unmeasured": "the held-out steps gave no times",
+}
+
+
+def shortfalls(run: Run) -> Iterator[Finding]:
+    """A warning for each model whose step is not known to be within its aim."""
+    for name, record in run.manifest.get("step_error", {}).items():
+        state = StepError(**record)
+        if state.stopped in _ADVICE:
+            seen = "not known" if state.mean is None else f"{state.mean:.1%} at {state.held_out_steps} held-out steps"
+            message = (
+                f"the step's error is {seen}, and the aim of {state.aim:.1%} was not reached: {_ADVICE[state.stopped]}"
+            )
+            yield Finding("step-error", "warning", message, name, f"{state.aim:.1%}", seen)
