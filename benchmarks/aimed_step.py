@@ -117,7 +117,7 @@ def replaying(recording: Recording) -> Steps:
         for planned in cases:
             own = recording[planned.case.id]
             attempt = own[min(len(run.attempts.get(planned.case.id, ())), len(own) - 1)]
-            rule = StoppingRule(planned.precision or 0, max_seconds=math.inf)
+            rule = StoppingRule(planned.precision or 0, max_seconds=site.target.cluster.measure.max_sampling_time)
             run.add(cut_short(attempt, rule) if planned.precision else attempt)
         return []
 
