@@ -22,10 +22,12 @@ import math
 import random
 import shutil
 import statistics
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opledger.collectors.launch.attempt import Attempt
@@ -37,19 +39,22 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.traces import Trace
 from opledger.simulators.tensorcast.workloads.curves import place_of
 from opledger.simulators.tensorcast.workloads.prediction import predictions
+from opledger.tasks.cluster.devices import worker_settings
 from opledger.tasks.cluster.survey import ProbedCluster, survey
+from opledger.tasks.cluster.workers import ClusterWorkers
 from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.plan import Plan, PlannedCase, make_plan
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.loop import Steps, carry_out
+from opledger.tasks.running.measure import measure
 from opledger.tasks.running.request import Request, conclude
 from opledger.tasks.running.run import Run
 
 # What building, checking and warming up a case is taken to cost, in samples. It is charged whatever the precision.
 SETUP_SAMPLES = 5
-# An exact case with less than this share of its step, by the simulator's estimate, is recorded to this precision.
-TINY_SHARE, COARSE = 0.02, 0.1
+# Words in the names of the kernels that take most of a step, and the precision of the others' cases off the grid.
+LARGE, COARSE = ("matmul", "attention"), 0.06
 
 Recording = dict[str, list[Attempt]]
 
@@ -77,8 +82,13 @@ def exact_cases(request: Request, site: ProbedCluster, steps: Sequence[Trace]) -
     request.workload.traces = list(steps)
     begin(request.store, site, request.workload, resume=False).close()
     request.workload.models = []
-    called = [each for each in make_plan(request.workload, site.shape, request.store).cases if each.share]
-    return [replace(each, precision=COARSE if (each.share or 0) * len(steps) < TINY_SHARE else None) for each in called]
+    called = (each for each in make_plan(request.workload, site.shape, request.store).cases if each.share)
+    return [replace(each, share=None, precision=precision_of(each)) for each in called]
+
+
+def precision_of(planned: PlannedCase) -> float | None:
+    """Off the grid, only products, attention and collectives are recorded to the configured precision."""
+    return None if planned.ranks or any(word in planned.case.kernel_type.lower() for word in LARGE) else COARSE
 
 
 def recorded(request: Request, site: ProbedCluster, exact: Sequence[PlannedCase], file: Path) -> Recording:
@@ -92,11 +102,16 @@ def recorded(request: Request, site: ProbedCluster, exact: Sequence[PlannedCase]
 
     if not file.exists():
         plan = make_plan(request.workload, site.shape, request.store)
-        own = (replace(each, precision=None, need="missing") for each in (*plan.held_out, *plan.cases, *plan.reserve))
-        cases = {each.case.id: each for each in (*exact, *own)}
+        grid = [replace(each, precision=None, need="missing", share=None) for each in (*plan.cases, *plan.reserve)]
+        held_out = [replace(each, share=None, precision=precision_of(each)) for each in plan.held_out]
+        cases = {each.case.id: each for each in (*exact, *held_out, *grid)}
         whole = Plan(plan.plugins, sorted(cases.values(), key=lambda each: along_its_curve(each.case)))
-        with closing(Run.create(request.store, site, whole, already_measured=0)) as run:
-            carry_out(run, site, math.inf, Steps())
+        with (
+            closing(Run.create(request.store, site, whole, already_measured=0)) as run,
+            closing(ClusterWorkers(site)) as workers,
+        ):
+            # With a deadline, however distant, the cases are measured in the plan's order.
+            carry_out(run, site, math.inf, Steps(lambda *given: measure(workers, *given[:3], time.monotonic() + 1e6)))
             run.end("finished")
         file.write_text(json.dumps({case_id: list(map(vars, own)) for case_id, own in run.attempts.items()}))
     return {case_id: [Attempt(**each) for each in own] for case_id, own in json.loads(file.read_text()).items()}
@@ -113,15 +128,15 @@ def cut_short(attempt: Attempt, rule: StoppingRule) -> Attempt:
 
 
 def replaying(recording: Recording) -> Steps:
-    def measure(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float) -> list:
+    def replay(run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float) -> list:
         for planned in cases:
             own = recording[planned.case.id]
             attempt = own[min(len(run.attempts.get(planned.case.id, ())), len(own) - 1)]
-            rule = StoppingRule(planned.precision or 0, max_seconds=site.target.cluster.measure.max_sampling_time)
-            run.add(cut_short(attempt, rule) if planned.precision else attempt)
+            rule = worker_settings(site).rule.loosened(planned.precision)
+            run.add(cut_short(attempt, rule) if planned.precision and attempt.status == "ok" else attempt)
         return []
 
-    return Steps(measure=measure)
+    return Steps(replay)
 
 
 def carried_out(run: Run, site: ProbedCluster, steps: Steps) -> tuple[Run, Tables]:
@@ -185,15 +200,20 @@ def main() -> None:
     runs = {"grid": carried_out(begun("grid", "0"), site, replay)}
     runs["aimed"] = carried_out(begun("aimed", options.step_error), site, replay)
     store = Request(str(options.directory / "exact"), options.config).store
-    runs["exact"] = carried_out(Run.create(store, site, Plan([], exact), already_measured=0), site, replay)
+    runs["exact"] = carried_out(
+        Run.create(store, site, Plan([], [replace(each, precision=None) for each in exact]), already_measured=0),
+        site,
+        replay,
+    )
     print_cost("aimed, replayed", runs["aimed"][0], runs["grid"][0])
     if not options.no_live:
-        print_cost("aimed, live", carried_out(begun("live", options.step_error), site, Steps())[0], runs["grid"][0])
+        with closing(ClusterWorkers(site)) as workers:
+            live, _ = carried_out(begun("live", options.step_error), site, Steps(partial(measure, workers)))
+        print_cost("aimed, live", live, runs["grid"][0])
 
     priced = {name: predictions(simulator, tables, steps) for name, (_, tables) in runs.items()}
-    print(
-        f"operators left to the roofline: { ({name: sum(len(p.guessed) for p in own) for name, own in priced.items()}) }"
-    )
+    guessed = {name: sum(len(each.guessed) for each in own) for name, own in priced.items()}
+    print(f"operators left to the roofline: {guessed}")
     us = {name: [each.us for each in own] for name, own in priced.items()}
     print_errors("the aimed database against exact rows", us["aimed"], us["exact"])
     print_errors("the full grid against exact rows", us["grid"], us["exact"])

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,11 +21,15 @@ _LARGE_SHARE = 0.15
 # A smaller kernel's median need only be known so well that its doubt is this part of the error allowed to the step.
 _PART_OF_THE_ERROR = 0.5
 # The widest interval that is ever enough for a median, as a fraction of it.
-_COARSEST = 0.2
+COARSEST = 0.2
 # How many like curves on either side, by their time, serve as a curve's guides.
 _GUIDES = 2
 # The device seconds that a case is assumed to cost at least, and where nothing on its curve says more.
 _LEAST_SECONDS = 0.001
+# A time's two neighbours are close if their sizes differ by at most this factor. The curve hardly bends between them.
+_CLOSE = 4
+# How many times with close neighbours it takes to estimate the noise.
+_MISSES_FOR_NOISE = 4
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,13 @@ class Aim:
     def ids(self) -> set[str]:
         return {case_id for curve in self.model.curves for case_id in curve.ids}
 
-    def precision(self, share: float) -> float | None:
-        """The precision that is enough for a kernel with that share of the step, or None for the configured one."""
-        enough = _PART_OF_THE_ERROR * self.step_error / max(share, 1e-9)
-        return None if share >= _LARGE_SHARE else round(min(enough, _COARSEST), 3)
+    def precisions(self, times_us: Mapping[str, float]) -> dict[str, float | None]:
+        """The precision that is enough for each case, by its curve's share of the steps at those times."""
+        found: dict[str, float | None] = {}
+        for curve, share in zip(self.model.curves, _weighed(self.model, times_us)[1], strict=True):
+            enough = round(min(_PART_OF_THE_ERROR * self.step_error / max(share, 1e-9), COARSEST), 3)
+            found |= dict.fromkeys(curve.ids, None if share >= _LARGE_SHARE else enough)
+        return found
 
 
 def opening(curve: Curve, possible: Collection[str]) -> list[str]:
@@ -76,6 +84,7 @@ class Known:
 
     `times_us` were measured on this stack and `earlier_us` on another of the same device. `seconds` are the device
     times of measured cases. Only the `offered` cases can be chosen. `noise` is the standard deviation of a log time.
+    If the host's other work can disturb the times, the noise may be larger, and is then estimated from them.
     """
 
     times_us: Mapping[str, float]
@@ -83,6 +92,7 @@ class Known:
     offered: Collection[str]
     earlier_us: Mapping[str, float]
     noise: float
+    is_disturbed: bool
 
 
 class Outlook:
@@ -94,13 +104,9 @@ class Outlook:
 
     def __init__(self, aim: Aim, known: Known) -> None:
         self._model, self._known = aim.model, known
-        curves = aim.model.curves
-        self._times = [curve.known(known.times_us) for curve in curves]
-        self._answers = [_filled(curve, times) for curve, times in zip(curves, self._times, strict=True)]
-        self._weights = [np.zeros(times.shape) for times in self._times]
-        # Each curve's largest mean share of the steps of one phase and layout.
-        self.shares = [0.0] * len(curves)
-        self._weigh()
+        self._times = [curve.known(known.times_us) for curve in aim.model.curves]
+        self._weights, _ = _weighed(aim.model, known.times_us)
+        self.noise = max(known.noise, self._scatter()) if known.is_disturbed else known.noise
 
     @cached_property
     def error(self) -> float:
@@ -129,23 +135,16 @@ class Outlook:
                 offer(line, ids, split.at, split.high)
         return list(chosen)
 
-    def _weigh(self) -> None:
-        """Gives each size of each curve its mean share of the steps. A size between two is shared between them."""
-        for steps in self._model.steps:
-            batches, contexts = np.array(steps.batches, float), np.array(steps.contexts, float)
-            parts = []
-            for term in steps.terms:
-                curve, answers = self._model.curves[term.curve], np.nan_to_num(self._answers[term.curve])
-                along = _between(curve.sizes, term.size(batches, contexts, steps.prefill))
-                for (row, of_row), (column, of_column) in itertools.product(_between(curve.batches, batches), along):
-                    parts.append((term.curve, row, column, term.calls * of_row * of_column * answers[row, column]))
-            whole = np.maximum(sum(us for *_, us in parts), 1e-9) * len(batches)
-            shares: dict[int, float] = defaultdict(float)
-            for index, row, column, us in parts:
-                np.add.at(self._weights[index], (row, column), us / whole / len(self._model.steps))
-                shares[index] += float((us / whole).sum())
-            for index, share in shares.items():
-                self.shares[index] = max(self.shares[index], share)
+    def _scatter(self) -> float:
+        """The noise that the heavy curves show, from how far their times lie off the line through close neighbours."""
+        misses = []
+        for curve, times, weights in zip(self._model.curves, self._times, self._weights, strict=True):
+            for line in times if weights.sum() >= _LARGE_SHARE / 2 else ():
+                x, y = np.log(curve.sizes)[line > 0], np.log(line[line > 0])
+                off = y[1:-1] - y[:-2] - (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+                misses += np.abs(off[x[2:] - x[:-2] <= math.log(_CLOSE) + 1e-9]).tolist()
+        # For independent normal errors, the median miss is 0.83 of their standard deviation.
+        return statistics.median(misses) / 0.83 if len(misses) >= _MISSES_FOR_NOISE else 0.0
 
     @cached_property
     def _lines(self) -> list[tuple[Line, list[list[str]]]]:
@@ -169,7 +168,7 @@ class Outlook:
         a line across the batches, on which measuring a batch means measuring both of its ends.
         """
         curve, times, weights = self._model.curves[index], self._times[index], self._weights[index]
-        earlier, noise = curve.known(self._known.earlier_us), self._known.noise
+        earlier, noise = curve.known(self._known.earlier_us), self.noise
         seconds = np.fmax(_filled(replace(curve, rule="linear"), curve.known(self._known.seconds)), _LEAST_SECONDS)
         seconds[~self._choosable(curve, times)] = math.inf
         sizes, batches = np.array(curve.sizes, float), np.array(curve.batches, float)
@@ -202,6 +201,30 @@ class Outlook:
     def _on_sizes(self, index: int, sizes: Sequence[int]) -> Floats:
         own = dict(zip(self._model.curves[index].sizes, self._times[index][0], strict=True))
         return np.array([own.get(size, np.nan) for size in sizes])
+
+
+def _weighed(model: StepModel, times_us: Mapping[str, float]) -> tuple[list[Floats], list[float]]:
+    """For each curve, each size's mean share of all steps, and the curve's largest share of one phase and layout.
+
+    A size that lies between two of the grid's gives its share to both.
+    """
+    answers = [np.nan_to_num(_filled(curve, curve.known(times_us))) for curve in model.curves]
+    weights, shares = [np.zeros(each.shape) for each in answers], [0.0] * len(answers)
+    for steps in model.steps:
+        batches, contexts, parts = np.array(steps.batches, float), np.array(steps.contexts, float), []
+        for term in steps.terms:
+            curve = model.curves[term.curve]
+            along = _between(curve.sizes, term.size(batches, contexts, steps.prefill))
+            for (row, of_row), (column, of_column) in itertools.product(_between(curve.batches, batches), along):
+                us = term.calls * of_row * of_column * answers[term.curve][row, column]
+                parts.append((term.curve, row, column, us))
+        whole, own = np.maximum(sum(us for *_, us in parts), 1e-9) * len(batches), defaultdict[int, float](float)
+        for index, row, column, us in parts:
+            np.add.at(weights[index], (row, column), us / whole / len(model.steps))
+            own[index] += float((us / whole).sum())
+        for index, share in own.items():
+            shares[index] = max(shares[index], share)
+    return weights, shares
 
 
 def _filled(curve: Curve, known: Floats) -> Floats:

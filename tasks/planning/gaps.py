@@ -16,11 +16,13 @@ import numpy as np
 from opledger.simulators.tensorcast.workloads.steps import Floats, Rule, fitted_line
 
 # The roughness assumed before anything is known: a standard deviation of log time over one doubling of the size.
-_ROUGHNESS = 0.05
+_ROUGHNESS = 0.07
+# The same along a prompt's length, where the time turns from the first power to the second.
+_PROMPT_ROUGHNESS = 0.14
 # The part of the assumed roughness that remains where the gap's ends, or a guide, show the line to be straight.
 _LEAST_ROUGHNESS = 0.3
 # How far the guess at a gap's shape moves from the reader's line towards a flat start and a proportional end.
-_KNEE = 0.3
+_KNEE = 0.5
 # The mean absolute value of a normal error, in standard deviations.
 _MEAN_ABSOLUTE = math.sqrt(2 / math.pi)
 
@@ -115,14 +117,15 @@ class Line:
         triples = zip(measured, measured[1:], measured[2:], strict=False)
         surprises = {at: self._surprise(self.times, low, at, high) for low, at, high in triples}
         guess, roughness = self.times.copy(), np.zeros(len(self.sizes))
+        assumed = _PROMPT_ROUGHNESS if self.rule == "power" else _ROUGHNESS
         for low, high in self.gaps:
             inside, chord = slice(low + 1, high), self._chord(self.times, low, high)
             seen = [surprises[end] for end in (low, high) if end in surprises]
             # The assumed roughness counts as one more observation.
-            variance = (_ROUGHNESS**2 + sum(each**2 for each in seen)) / (1 + len(seen))
+            variance = (assumed**2 + sum(each**2 for each in seen)) / (1 + len(seen))
             shape, guided = self._guided_shape(low, high)
             guess[inside] = chord * np.where(guided.any(), shape, self._knee(low, high, chord))
-            floor = (_LEAST_ROUGHNESS * _ROUGHNESS) ** 2
+            floor = (_LEAST_ROUGHNESS * assumed) ** 2
             roughness[inside] = np.sqrt(np.where(guided, max(floor, variance / 4), max(floor, variance)))
         return guess, roughness
 

@@ -1,10 +1,10 @@
 """Turning suites and traces into the cases of a run."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import cache
 from typing import Any, Literal
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
@@ -29,7 +29,7 @@ from opledger.storage.methods import publishable
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
-from opledger.tasks.planning.aim import Aim, opening
+from opledger.tasks.planning.aim import COARSEST, Aim, opening
 from opledger.tasks.planning.models import Asked, Model, ModelChoice
 from opledger.tasks.planning.remeasure import database_cases
 from opledger.tasks.planning.suite import CollectiveSweep, Suite, family_of, kernel_named
@@ -189,35 +189,31 @@ def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -
 def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], planner: "_Planner") -> Plan:
     """The plan with only the opening of each aim's curves, and the rest of them in its reserve.
 
-    A case stays as it is if a suite has `listed` it, or if anything but an aim's curves asks for it.
+    A case stays as it is if a suite has `listed` it, or if anything but an aim's curves asks for it. The others get the
+    coarsest precision, which a run narrows by their share of the step.
     """
     possible = {planned.case.id for planned in plan.cases if not planned.skip}
-    fixed, opened, precisions = set(listed), set[str](), defaultdict[str, list[float | None]](list)
+    fixed, opened = set(listed), set[str]()
     for each in asked:
-        shares = {need.case.id: need.share for need in each.demand.needs}
+        others = {need.case.id for need in each.demand.needs}
         # The embedding's rows carry an engine's time outside its kernels, which no curve describes.
         carries = any(need.case.kernel_type == STEP_OVERHEAD for need in each.demand.needs)
         for curve in each.aim.model.curves if each.aim else ():
-            if each.aim and not (carries and curve.kernel == CARRIERS[STEP_OVERHEAD]):
+            if not (carries and curve.kernel == CARRIERS[STEP_OVERHEAD]):
                 opened.update(opening(curve, possible))
-                # Nothing is measured yet, so the simulator's estimate says how precisely to open.
-                precision = each.aim.precision(sum(shares.pop(case_id, 0) for case_id in curve.ids))
-                for case_id in curve.ids:
-                    precisions[case_id].append(precision)
-        fixed.update(shares)
+                others.difference_update(curve.ids)
+        fixed |= others
         for case in each.held_out:
-            planner.add(case, 1.0)
+            planner.add(case, share=1.0)
     cases, reserve = [], []
     for planned in plan.cases:
         if planned.case.id in fixed or planned.skip:
             cases.append(planned)
         elif planned.case.id in opened:
-            cases.append(reduce(PlannedCase.within, precisions[planned.case.id], replace(planned, precision=1.0)))
+            cases.append(replace(planned, precision=COARSEST))
         else:
-            reserve.append(
-                reduce(PlannedCase.within, precisions[planned.case.id], replace(planned, need="refined", precision=1.0))
-            )
-    held_out = [planned for planned in planner.finish().cases if not planned.skip]
+            reserve.append(replace(planned, precision=COARSEST, need="refined"))
+    held_out = [replace(planned, precision=COARSEST) for planned in planner.finish().cases if not planned.skip]
     aims = [each.aim for each in asked if each.aim]
     return replace(plan, cases=cases, reserve=[*reserve, *plan.reserve], aims=aims, held_out=held_out)
 

@@ -9,12 +9,13 @@ import logging
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 from opledger.core.finding import Finding
 from opledger.storage import ledger
 from opledger.storage.latest import latest
+from opledger.storage.runs import manifests
 from opledger.tasks.planning.aim import Aim, Known, Outlook, opening
 from opledger.tasks.planning.held_out import priced_steps, step_errors
 from opledger.tasks.planning.plan import PlannedCase
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 # The part of the allowed error that interpolating may use up. The rest is for noise, and for sizes off the grid.
 _MARGIN = 0.7
 # The most rounds that a model may add, and the same under a profiler, where each round starts and exports a capture.
-_MOST_ROUNDS, _MOST_PROFILED_ROUNDS = 12, 4
+_MOST_ROUNDS, _MOST_PROFILED_ROUNDS = 12, 3
 # A round aims to leave at least this part of the expected error, so that the next can learn from what it finds.
 _LEFT_BY_A_ROUND = 0.6
 # A failed check multiplies the expected error to aim for by this.
@@ -70,18 +71,15 @@ class Aiming:
 
     def refine(self, seconds_left: float) -> bool:
         """Adds a round of cases to the plan. Returns whether any model asked for some."""
-        aims = [aim for aim in self._run.aims if not self._states[aim.name].stopped]
-        if not aims:
+        if not (aims := self._open_aims()):
             return False
         known, reserve, added = self._known(), self._run.reserve, dict[str, PlannedCase]()
         for aim in aims:
             state, outlook = self._states[aim.name], Outlook(aim, known)
             if self._may_add(state) and (wanted := self._wanted(aim, outlook, known, seconds_left / len(aims))):
                 state.rounds += 1
-                shares = zip(aim.model.curves, outlook.shares, strict=True)
-                needs = {case_id: aim.precision(share) for curve, share in shares for case_id in curve.ids}
-                for case_id in wanted:
-                    added[case_id] = added.get(case_id, replace(reserve[case_id], precision=1.0)).within(needs[case_id])
+                precisions = aim.precisions(known.times_us)
+                added |= {each: added.get(each, reserve[each]).within(precisions[each]) for each in wanted}
         if added:
             log.info("aiming at the step with %d more cases", len(added))
             self._run.extend(list(added.values()))
@@ -91,52 +89,57 @@ class Aiming:
     def to_check(self, seconds_left: float) -> list[PlannedCase]:
         """The cases of held-out steps that have no time yet, for as many whole steps as the time left allows."""
         run, cases, affordable = self._run, dict[str, PlannedCase](), seconds_left * self._devices
-        for aim in (aim for aim in run.aims if not self._states[aim.name].stopped and self._has_news(aim)):
+        for aim in filter(self._is_to_check, self._open_aims()):
+            precisions = aim.precisions(run.context.times)
+            by_case = {each.case_id: aim.model.curves[each.curve].ids[0] for own in aim.model.held_out for each in own}
             for step in priced_steps(aim.model, run.context.times, run.device_seconds()):
-                new = [each for each in step if each.case_id not in cases and self._is_untried(each.case_id)]
-                if (cost := sum(each.seconds for each in new)) < affordable:
-                    cases |= {each.case_id: run.held_out[each.case_id] for each in new}
+                new = {each.case_id: each.seconds for each in step if self._is_untried(each.case_id)}
+                if (cost := sum(seconds for case_id, seconds in new.items() if case_id not in cases)) < affordable:
+                    cases |= {each: run.held_out[each].within(precisions[by_case[each]]) for each in new}
                     affordable -= cost
         return list(cases.values())
 
-    def judge(self, out_of_time: bool) -> bool:
+    def judge(self, seconds_left: float) -> bool:
         """Sets each model's held-out steps against its table. Returns whether any model should now aim lower."""
-        run, aims = self._run, [aim for aim in self._run.aims if not self._states[aim.name].stopped]
+        if not (aims := self._open_aims()):
+            return False
+        run, known = self._run, self._known()
         for aim in aims:
-            state, known = self._states[aim.name], self._known()
-            outlook, errors = Outlook(aim, known), self._held_out_errors(aim, known)
+            state, outlook = self._states[aim.name], Outlook(aim, known)
+            is_cut_short = bool(outlook.wanted(self._target(state)))
             state.expected, state.measured_cases = round(outlook.error, 4), len(aim.ids & known.times_us.keys())
             own = {each.case_id for step in aim.model.held_out for each in step} & run.held_out_us.keys()
             spent = (attempt.device_seconds for case_id in own for attempt in run.attempts.get(case_id, ()))
             state.held_out_seconds = round(math.fsum(spent), 3)
-            if errors:
+            if errors := self._held_out_errors(aim, known):
                 state.mean, state.worst = round(statistics.fmean(errors), 4), round(max(errors), 4)
                 state.held_out_steps, state.checks = len(errors), [*state.checks, state.mean]
-            state.stopped = self._reason_to_stop(aim, outlook, known, out_of_time)
+            state.stopped = self._reason_to_stop(aim, outlook, known, seconds_left, is_cut_short)
             state.reached = None if state.stopped == "unchanged" else state.stopped == "reached"
-        if aims:
-            self._save()
-        return any(not state.stopped for state in self._states.values())
+        self._save()
+        return bool(self._open_aims())
 
-    def _reason_to_stop(self, aim: Aim, outlook: Outlook, known: Known, out_of_time: bool) -> str:
-        state = self._states[aim.name]
+    def _open_aims(self) -> list[Aim]:
+        return [aim for aim in self._run.aims if not self._states[aim.name].stopped]
+
+    def _reason_to_stop(self, aim: Aim, outlook: Outlook, known: Known, seconds_left: float, is_cut_short: bool) -> str:
+        """`is_cut_short` says that the chooser still wanted cases when the check came."""
+        state, limit = self._states[aim.name], "budget" if seconds_left < math.inf else "rounds"
         if any(case_id not in known.times_us for case_id in self._covering(aim, known)):
             return "uncovered"
-        if state.mean is None:
-            short = out_of_time or (self._may_add(state) and outlook.wanted(self._target(state)))
-            return (
-                "budget" if short or self.to_check(math.inf) else "unmeasured" if self._has_news(aim) else "unchanged"
-            )
         # A few steps can be right by luck, so the chooser's own estimate must agree with them.
-        if max(state.mean, outlook.error) <= state.aim:
+        if state.mean is not None and max(state.mean, outlook.error) <= state.aim:
             return "reached"
-        if out_of_time:
-            return "budget"
-        if not self._may_add(state):
-            return "rounds"
-        if (state.checks[1:] and state.mean > _PROGRESS * state.checks[-2]) or len(state.checks) >= _MOST_CHECKS:
-            return "noise" if outlook.error <= state.aim else "budget"
-        return "" if outlook.wanted(self._target(state)) else "noise"
+        if is_cut_short:
+            return limit
+        if state.mean is None:
+            return "unchanged" if not self._is_to_check(aim) else "budget" if limit == "budget" else "unmeasured"
+        has_stalled = len(state.checks) >= _MOST_CHECKS or any(
+            state.mean > _PROGRESS * last for last in state.checks[-2:-1]
+        )
+        if has_stalled or state.mean <= state.aim + outlook.noise or not outlook.wanted(self._target(state)):
+            return "noise"
+        return "" if seconds_left > 0 and self._may_add(state) else limit
 
     def _covering(self, aim: Aim, known: Known) -> list[str]:
         """The opening of each curve, less the cases that have failed, whose neighbours take their place."""
@@ -173,11 +176,23 @@ class Aiming:
     def _may_add(self, state: StepError) -> bool:
         return state.rounds < (_MOST_PROFILED_ROUNDS if self._profiled else _MOST_ROUNDS)
 
-    def _has_news(self, aim: Aim) -> bool:
-        """Whether the run has measured more of a model than a canary, or than the cases that failed last time."""
+    def _is_to_check(self, aim: Aim) -> bool:
+        """Whether no earlier run states the model's error, or this one has measured more of it than a canary."""
         run = self._run
         planned = (each.case.id for each in run.planned if each.need not in ("canary", "suspect"))
-        return any(case_id in aim.ids and run.recorded.get(case_id) == "ok" for case_id in planned)
+        has_news = any(case_id in aim.ids and run.recorded.get(case_id) == "ok" for case_id in planned)
+        return has_news or (aim.name, len(aim.ids)) not in self._stated_before
+
+    @cached_property
+    def _stated_before(self) -> set[tuple[str, int]]:
+        """The name and the grid's size of each model whose latest changes an earlier run has checked."""
+        stated: dict[tuple[str, int], bool] = {}
+        for directory, manifest in manifests(self._run.store):
+            if directory.id != self._run.id and manifest["stack"] == str(self._run.stack):
+                for name, own in manifest.get("step_error", {}).items():
+                    if own["stopped"] != "unchanged":
+                        stated[name, own["grid_cases"]] = own["mean"] is not None
+        return {key for key, has_figure in stated.items() if has_figure}
 
     def _is_untried(self, case_id: str) -> bool:
         run = self._run
@@ -186,7 +201,7 @@ class Aiming:
 
     def _held_out_errors(self, aim: Aim, known: Known) -> list[float]:
         """A step that the table answers from rows of its own sizes counts too: its error is none."""
-        if not self._has_news(aim):
+        if not self._is_to_check(aim):
             return []
         true_us = {case_id: us for case_id, us in self._run.held_out_us.items() if us} | dict(known.times_us)
         return step_errors(priced_steps(aim.model, known.times_us, known.seconds), true_us)
@@ -197,7 +212,7 @@ class Aiming:
         by_the_clock = any(attempts[0].timing == "wall_clock" for attempts in run.attempts.values() if attempts)
         by_the_clock |= any(history.method.timing == "wall_clock" for history in run.context.histories.values())
         noise = _WALL_CLOCK_NOISE if by_the_clock else _DEVICE_NOISE
-        return Known(run.context.times, run.device_seconds(), offered, self._earlier_us, noise)
+        return Known(run.context.times, run.device_seconds(), offered, self._earlier_us, noise, by_the_clock)
 
     @cached_property
     def _earlier_us(self) -> dict[str, float]:
@@ -214,10 +229,10 @@ class Aiming:
 
 # What a warning says for each reason to stop short of the aim.
 _ADVICE = {
-    "uncovered": "the budget ended before the ranges were covered; `--resume` goes on",
+    "uncovered": "the run ended before the ranges were covered; `--resume` goes on",
     "budget": "the budget ran out; `--resume` goes on",
     "rounds": "the run took its most rounds; `--resume` goes on",
-    "noise": "more cases did not help, so the rest is noise or lies between the grid's sizes; use a quieter machine",
+    "noise": "the rest is noise or lies between the grid's sizes, so more of its cases would not help",
     "unmeasured": "the held-out steps gave no times",
 }
 

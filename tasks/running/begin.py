@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +22,7 @@ from opledger.tasks.checking.history import CaseHistory, read_histories, same_cl
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.config import ClusterConfig
 from opledger.tasks.planning.plan import Plan, PlannedCase, Workload, make_plan
+from opledger.tasks.running.estimate import roofline_us
 from opledger.tasks.running.incremental import IncrementalSelector
 from opledger.tasks.running.run import Run, conditions, interrupted_runs
 
@@ -80,7 +82,24 @@ def with_needs(
     selector = _selector(target, stack, provenance)
     # A size that refining once chose is in the database, and so is kept up like a listed one.
     cases = [*plan.cases, *(each for each in plan.reserve if each.case.id in histories)]
-    return selector.with_needs(_with_whole_shares(cases, plan), histories)
+    if plan.aims:
+        cases = _with_precisions(_with_whole_shares(cases, plan), plan, histories, stack)
+    return selector.with_needs(cases, histories)
+
+
+def _with_precisions(
+    cases: list[PlannedCase], plan: Plan, histories: Mapping[str, CaseHistory], stack: Stack
+) -> list[PlannedCase]:
+    """Narrows the cases' precisions by their shares of each model's step. Until that is measured, a roofline says."""
+    rough = {planned.case.id: roofline_us(planned, stack.kind) for planned in cases}
+    measured = {case_id: history.published_us for case_id, history in histories.items()}
+    precisions: dict[str, list[float | None]] = defaultdict(list)
+    for aim in plan.aims:
+        curves = (curve for curve in aim.model.curves if any(case_id in rough for case_id in curve.ids))
+        is_known = all(sum(case_id in measured for case_id in curve.ids) >= min(2, len(curve.ids)) for curve in curves)
+        for case_id, precision in aim.precisions(measured if is_known else rough).items():
+            precisions[case_id].append(precision)
+    return [reduce(PlannedCase.within, precisions[planned.case.id], planned) for planned in cases]
 
 
 def _with_whole_shares(cases: list[PlannedCase], plan: Plan) -> list[PlannedCase]:
@@ -89,7 +108,7 @@ def _with_whole_shares(cases: list[PlannedCase], plan: Plan) -> list[PlannedCase
     for totals, own in ((whole, (*plan.cases, *plan.spared)), (kept, cases)):
         for planned in own:
             totals[planned.case.kernel_type] += planned.share or 0
-    scales = {kernel: whole[kernel] / share for kernel, share in kept.items() if share and plan.aims}
+    scales = {kernel: whole[kernel] / share for kernel, share in kept.items() if share}
     return [replace(each, share=each.share and each.share * scales.get(each.case.kernel_type, 1)) for each in cases]
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from opledger.core.collective import is_collective
 from opledger.core.stack import DeviceKind
 from opledger.tasks.checking.history import CaseHistory
 from opledger.tasks.planning.plan import PlannedCase
@@ -16,19 +17,30 @@ _CASE_SECONDS = 0.2
 _CALLS = 8
 # The speed at which a case's inputs are drawn, which happens on the host.
 _INPUT_BYTES_PER_SECOND = 2e8
+# The least time that a call is assumed to take on each kind of device, in microseconds.
+_LAUNCH_US: dict[DeviceKind, float] = {"cpu": 20, "cuda": 3, "npu": 3}
+# How many times slower than a device's memory its links are assumed to be, both to start and to move a byte.
+_LINK_SLOWNESS = 10
 # With this many of the plan's cases measured, their true times correct the estimates of the others.
 _CASES_TO_CALIBRATE = 20
+
+
+def roofline_us(planned: PlannedCase, kind: DeviceKind) -> float:
+    """A rough estimate of one call's time, from its arithmetic and its bytes."""
+    operations_s, bytes_s = _RATES[kind]
+    moved = planned.bytes_moved or sum(spec.nbytes for spec in planned.case.inputs)
+    us = _LAUNCH_US[kind] + 1e6 * (planned.flops / operations_s + moved / bytes_s)
+    return us * (_LINK_SLOWNESS if is_collective(planned.case.kernel_type) else 1)
 
 
 def device_seconds(
     cases: Sequence[PlannedCase], histories: Mapping[str, CaseHistory], kind: DeviceKind, repeats: int = 1
 ) -> dict[str, float]:
     """Each case's time on one device, by its id: what it took last time, or else an estimate from its work."""
-    operations_s, bytes_s = _RATES[kind]
 
     def estimate(planned: PlannedCase) -> float:
         inputs = sum(spec.nbytes for spec in planned.case.inputs)
-        call = planned.flops / operations_s + (planned.bytes_moved or inputs) / bytes_s
+        call = roofline_us(planned, kind) / 1e6
         return (1 if planned.precision else repeats) * (
             _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
         )

@@ -18,7 +18,7 @@ from opledger.tasks.running.run import Run
 
 log = logging.getLogger(__name__)
 
-# How many times a run may extend its plan by widening or refining. Each extension starts the workers again.
+# How many times a run may extend its plan by widening or refining. A model's rounds have their own limit.
 _MOST_ADDITIONS = 20
 
 
@@ -51,7 +51,7 @@ def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterato
             # are in doubt.
             if _widen(run):
                 yield run.unrecorded(run.planned)
-            aiming.judge(out_of_time=True)
+            aiming.judge(seconds_left=0)
             return
         additions += 1
         # A sweep's cases and a model's share their round, but widening comes first, since both build on its times.
@@ -66,7 +66,7 @@ def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterato
 def _checked(aiming: Aiming, site: ProbedCluster, until: float) -> Generator[list[PlannedCase], None, bool]:
     """Yields the shards of the models' held-out steps. Returns whether those showed that more cases are needed."""
     yield from (shard for shard in shards(aiming.to_check(until - time.monotonic()), site) if time.monotonic() < until)
-    return aiming.judge(out_of_time=time.monotonic() >= until)
+    return aiming.judge(until - time.monotonic())
 
 
 def _affordable(run: Run, site: ProbedCluster, waiting: list[PlannedCase], seconds_left: float) -> list[PlannedCase]:
