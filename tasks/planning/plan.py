@@ -170,7 +170,9 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
                 planner.add(case)
     added = planner.finish().cases[len(plan.cases) :]
     plan.reserve = [replace(planned, need="refined") for planned in added if not planned.skip]
-    return _aimed(plan, asked, listed, _Planner(workload, shape)) if any(each.aim for each in asked) else plan
+    # Some kernels alone make no step to aim at.
+    is_aimed = any(each.aim for each in asked) and not workload.kernels
+    return _aimed(plan, asked, listed, _Planner(workload, shape)) if is_aimed else plan
 
 
 def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Asked]:

@@ -29,6 +29,8 @@ _MARGIN = 0.7
 _MOST_ROUNDS, _MOST_PROFILED_ROUNDS = 12, 3
 # A round aims to leave at least this part of the expected error, so that the next can learn from what it finds.
 _LEFT_BY_A_ROUND = 0.6
+# Under a profiler a round aims for this part of the target instead, so that its findings seldom call for another.
+_OVERSHOOT = 0.7
 # A failed check multiplies the expected error to aim for by this.
 _TIGHTENING = 0.6
 # The most checks against the held-out steps. Another follows only if the last one's error fell below this part.
@@ -134,9 +136,8 @@ class Aiming:
             return limit
         if state.mean is None:
             return "unchanged" if not self._is_to_check(aim) else "budget" if limit == "budget" else "unmeasured"
-        has_stalled = len(state.checks) >= _MOST_CHECKS or any(
-            state.mean > _PROGRESS * last for last in state.checks[-2:-1]
-        )
+        has_helped = len(state.checks) < 2 or state.mean <= _PROGRESS * state.checks[-2]
+        has_stalled = len(state.checks) >= _MOST_CHECKS or not has_helped
         if has_stalled or state.mean <= state.aim + outlook.noise or not outlook.wanted(self._target(state)):
             return "noise"
         return "" if seconds_left > 0 and self._may_add(state) else limit
@@ -163,10 +164,8 @@ class Aiming:
             checking = sum(each.seconds for step in steps for each in step if self._is_untried(each.case_id))
             # Half is spent at a time, so that the round ends even if its cases cost more than expected.
             seconds = (seconds - min(checking, seconds * _KEPT_FOR_CHECKING)) / 2
-        # Under a profiler a round overshoots, so that its findings seldom call for another.
-        return outlook.wanted(
-            target * _MARGIN if self._profiled else max(target, outlook.error * _LEFT_BY_A_ROUND), seconds
-        )
+        this_round = target * _OVERSHOOT if self._profiled else max(target, outlook.error * _LEFT_BY_A_ROUND)
+        return outlook.wanted(this_round, seconds)
 
     def _target(self, state: StepError) -> float:
         """The expected error to aim for. After a failed check, it is below what was expected then."""

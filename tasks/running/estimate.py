@@ -41,9 +41,8 @@ def device_seconds(
     def estimate(planned: PlannedCase) -> float:
         inputs = sum(spec.nbytes for spec in planned.case.inputs)
         call = roofline_us(planned, kind) / 1e6
-        return (1 if planned.precision else repeats) * (
-            _CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND
-        )
+        rounds = 1 if planned.precision else repeats
+        return rounds * (_CASE_SECONDS + _CALLS * call + inputs / _INPUT_BYTES_PER_SECOND)
 
     estimates = {planned.case.id: estimate(planned) for planned in cases if not planned.skip}
     took = {case_id: histories[case_id].device_seconds for case_id in estimates.keys() & histories.keys()}

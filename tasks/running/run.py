@@ -271,7 +271,10 @@ class Run:
         ]
 
     def record(self, measurements: Sequence[Measurement]) -> None:
-        """Appends to the ledger. The findings are saved first, so that a write that is cut short loses neither."""
+        """Appends to the ledger. The findings are saved first, so that a write that is cut short loses neither.
+
+        The times of held-out steps go to the manifest instead.
+        """
         if self.held_out and not (measurements := self._without_held_out(measurements)):
             return
         findings = [finding for each in measurements for finding in findings_of(each, self.limits)]

@@ -15,13 +15,19 @@ from simulated import CATALOGUE, attention, dense_model, latent_attention, write
 
 from opledger.core.case import Case
 from opledger.core.collective import is_collective
+from opledger.core.workload import Layout, Point
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges
 from opledger.simulators.tensorcast.process.simulator import Simulator
 from opledger.simulators.tensorcast.traces import cases_of, read_trace
 from opledger.simulators.tensorcast.workloads.audit import answers_to
+from opledger.simulators.tensorcast.workloads.prediction import predictions
 from opledger.storage.location import store_at
+from opledger.tasks.cluster.survey import assumed_shape
+from opledger.tasks.planning.models import ModelChoice
+from opledger.tasks.planning.plan import make_plan
 from opledger.tasks.publishing.publish import publish
+from opledger.tasks.running.request import Request
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
 
@@ -95,7 +101,7 @@ def test_fused_operators_interpolate_between_the_rows_of_two_traces(opledger, tm
         ("mla", A3_CALIBRATED, "--tp 2 --ep 2 --quantization w8a8 --mtp 1"),
     ],
 )
-def test_a_models_plan_leaves_the_real_reader_nothing_to_guess(opledger, tmp_path, kind, stack, options):
+def test_a_models_opening_leaves_the_real_reader_nothing_to_guess(opledger, tmp_path, kind, stack, options):
     workload = ("--model", model(tmp_path, kind), "--batch", "1-20", "--context", "100-700", *options.split())
     plan = opledger("plan", "--stack", stack, *workload, "--json").json
     cases = [Case.from_json(case | {"attrs": json.dumps(case["attrs"])}) for case in plan["cases"]]
@@ -105,6 +111,34 @@ def test_a_models_plan_leaves_the_real_reader_nothing_to_guess(opledger, tmp_pat
     assert plan["unsupported"] == []
     assert [finding for finding in verified["findings"] if finding["severity"] != "info"] == []
     assert verified["audit"]["guessed_share"] == 0 < verified["audit"]["interpolated_share"]
+
+
+def test_the_real_reader_answers_from_a_sparse_table_as_the_chooser_expects(tmp_path):
+    choice = ModelChoice([str(model(tmp_path))], {"tp": "2", "batch": "1-20", "context": "100-700"})
+    request = Request(str(tmp_path / "empty"), stack=str(CPU), models=choice)
+    plan, (loaded,) = make_plan(request.workload, assumed_shape(request.target), request.store), request.workload.models
+    draw, (aim,) = random.Random(0), plan.aims
+    # Times that lie on no straight line, for the opening and for some sizes that pad to no others.
+    added = [each for each in plan.reserve if "avg_seq_len" in each.case.attrs or each.case.inputs[0].shape[0] == 256]
+    measured = [each.case for each in (*plan.cases, *draw.sample(added, len(added) // 3))]
+    times = {case.id: made_up_us(case) ** 0.8 for case in measured}
+    record(store := store_at(tmp_path / "store"), CPU, *(timed(case, times[case.id]) for case in measured))
+    save_answers_ranges(store.rules(CPU))
+    publish(store)
+    points = [Point("decode", batch, 333) for batch in (2, 3, 16, 19)] + [Point("prefill", 3, 200)]
+
+    traces = [step.trace for step in loaded.steps([Layout(2)], points)]
+    real = predictions(Simulator.find(), Tables(store.database / str(CPU)), traces)
+
+    def expected_us(point):
+        (steps,) = (each for each in aim.model.steps if each.prefill == (point.phase == "prefill"))
+        for term in steps.terms:
+            curve, size = aim.model.curves[term.curve], term.size(point.batch, point.context, steps.prefill)
+            batch = point.batch if term.follows == "context" else 1
+            yield term.calls * curve.answers(curve.known(times), batch, [round(size)]).item()
+
+    assert [each.guessed for each in real] == [[]] * len(points)
+    assert [each.us for each in real] == pytest.approx([sum(expected_us(point)) for point in points], rel=0.01)
 
 
 def test_one_command_gives_a_database_from_which_the_optimiser_prices_every_candidate(in_simulator, prefect, tmp_path):
@@ -124,3 +158,4 @@ def test_one_command_gives_a_database_from_which_the_optimiser_prices_every_cand
     sources = {json.loads(line)["source"] for line in (tmp_path / "lookups.jsonl").read_text().splitlines()}
     assert sources == {"measured", "interpolated"}
     assert run["audit"]["guessed_share"] == 0
+    assert run["step_error"]["dense"]["measured_cases"] < run["step_error"]["dense"]["grid_cases"]

@@ -39,7 +39,7 @@ def tokens(plan, shape):
 
 
 def test_a_plan_covers_every_size_of_the_ranges_and_those_that_its_rows_would_pad_to(opledger, tensorcast, dense):
-    plan = opledger("plan", "--model", dense, *STACK, *SMALL, "--tp", "1,2", "--json")
+    plan = opledger("plan", "--model", dense, *STACK, *SMALL, "--tp", "1,2", "--step-error", "0", "--json")
 
     sizes = {
         (case["attrs"]["batch_size"], case["attrs"]["avg_seq_len"]) for case in cases(plan, "FusedInferAttentionScore")
@@ -51,9 +51,23 @@ def test_a_plan_covers_every_size_of_the_ranges_and_those_that_its_rows_would_pa
     assert (plan.status, plan.json["unsupported"]) == (0, [])
     assert sum(case["share"] for case in plan.json["cases"]) + plan.json["free_share"] == pytest.approx(1)
 
+    opening = opledger("plan", "--model", dense, *STACK, *SMALL, "--tp", "1,2", "--json")
+
+    attrs = (case["attrs"] for case in cases(opening, "FusedInferAttentionScore"))
+    corners = {(1, 129), (1, 257), (8, 129), (8, 257), (1, 128), (1, 256), (4, 128), (4, 256)}
+    assert {(each["batch_size"], each["avg_seq_len"]) for each in attrs} == corners
+    assert tokens(opening, "512,192") == [1, 16, 32, 64, 1024]
+    assert len(opening.json["cases"]) + opening.json["refinement_candidates"] == len(plan.json["cases"])
+    assert sum(case["share"] for case in opening.json["cases"]) + plan.json["free_share"] == pytest.approx(1)
+    assert (
+        {case["precision"] for case in cases(opening, "SwiGlu")}
+        == {0.2}
+        != {case["precision"] for case in plan.json["cases"]}
+    )
+
 
 def test_the_limit_on_batched_tokens_bounds_a_prefills_requests(opledger, tensorcast, dense):
-    options = ("--phase", "Prefill", "--context", "128-512", "--max-batched-tokens", "1k", "--json")
+    options = ("--phase", "Prefill", "--context", "128-512", "--max-batched-tokens", "1k", "--step-error=0", "--json")
     plan = opledger("plan", "--model", dense, *STACK, *options)
 
     most = {}
@@ -133,6 +147,7 @@ def test_a_model_with_experts_gets_the_optimisers_layouts(opledger, tensorcast, 
         ("--ep 2", {}, "has no experts"),
         ("--batch 32-1", {}, "--batch: the range 32-1 runs backwards"),
         ("--batch 1-999999", {}, "--batch: 1-999999 is outside 1 to 4096"),
+        ("--step-error 3", {}, "--step-error: '3' is not a fraction from 0 to 1; write it like 0.25 or 25%"),
         ("--phase decoding", {}, "did you mean decode?"),
         ("--quantization int4", {}, "choose from none, w8a8"),
         ("--max-batched-tokens 1000", {}, "would split a prompt of 4096"),
