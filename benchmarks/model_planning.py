@@ -3,9 +3,10 @@
     python benchmarks/model_planning.py MODEL DIRECTORY
 
 It needs OPLEDGER_TENSORCAST and OPLEDGER_TENSORCAST_PYTHON, and no device. It plans the model for an Atlas 800 A3 over
-narrow ranges at TP 1, and over wide ranges at TP 1, 2, 4 and 8, which its heads must allow. Planning is the whole grid,
-its opening, and one round of choosing from the roofline's times. The simulator's steps are cached first and not timed.
-The two workloads take turns, and the least processor time of three counts.
+narrow and wide ranges at TP 1, and over the wide ones at TP 1, 2, 4 and 8, which its heads must allow. The wide ranges
+have dearer cases, since an attention case lists each request's length. Planning is the whole grid, its opening, and one
+round of choosing from the roofline's times. The simulator's steps are cached first and not timed. The workloads take
+turns, and the least processor time of three counts.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from opledger.tasks.running.request import Request
 
 WORKLOADS = (
     {"tp": "1", "batch": "1-16", "context": "128-512"},
+    {"tp": "1", "batch": "1-512", "context": "16-32k"},
     {"tp": "1,2,4,8", "batch": "1-512", "context": "16-32k"},
 )
 
@@ -47,10 +49,11 @@ def main() -> None:
     choices = (ModelChoice([options.model], sizes) for sizes in WORKLOADS)
     requests = [Request(str(options.directory), stack=STACK, models=choice) for choice in choices]
     _, *turns = ([planned(request) for request in requests] for _ in range(4))
-    small, large = (min(own, key=lambda each: each[1] + each[2]) for own in zip(*turns, strict=True))
-    for cases, planning, choosing in (small, large):
+    *smaller, large = best = [min(own, key=lambda each: each[1] + each[2]) for own in zip(*turns, strict=True)]
+    for cases, planning, choosing in best:
         print(f"{cases} cases: {planning:.2f} s to plan, {choosing:.2f} s for a round")
-    print(f"{large[0] / small[0]:.1f} times the cases take {sum(large[1:]) / sum(small[1:]):.1f} times as long")
+    for small in smaller:
+        print(f"{large[0] / small[0]:.1f} times the cases take {sum(large[1:]) / sum(small[1:]):.1f} times as long")
 
 
 if __name__ == "__main__":

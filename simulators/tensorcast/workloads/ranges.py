@@ -58,6 +58,14 @@ def demand_over(
     refused: dict[tuple[str, str], float] = defaultdict(float)
     ops: dict[Case, set[str]] = defaultdict(set)
     free, steps, lookups = 0.0, [step for _, step in probed], list[list[Called]]()
+    # Attention's grid is the dearest to build, and the probes of one phase share it.
+    built: dict[str, Case] = {}
+
+    def attention_case(query: Query) -> Case:
+        if (text := repr(query)) not in built:
+            built[text] = case_for(query, catalogue, kind)
+        return built[text]
+
     for probe, step in probed:
         lookups.append([])
         for call, count, share in zip(step.trace.calls, step.trace.counts, step.trace.shares(len(steps)), strict=True):
@@ -69,7 +77,7 @@ def demand_over(
             free += share * (not found)
             for search, case in found:
                 if isinstance(search, Query) and search.mode == "attention":
-                    called = _attention(search, count, step, workload, lambda query: case_for(query, catalogue, kind))
+                    called = _attention(search, count, step, workload, attention_case)
                     cases = list(called.grid.values())
                 else:
                     called = _curve(case, count, probe, step, catalogue)

@@ -140,6 +140,25 @@ def test_the_next_size_takes_the_place_of_an_end_that_fails(cluster):
     assert "1536,192;512,192" in set(cluster.ledger().query("status == 'ok'").input_shapes)
 
 
+def test_a_second_workload_builds_on_the_rows_that_the_store_has(cluster):
+    configured(cluster, batch="1,32").run(with_a_cliff)
+    before = set(cluster.ledger().case_id)
+
+    summary = configured(cluster).run(with_a_cliff, incremental=True)
+
+    assert before.isdisjoint(case.id for case, _ in cluster.tried)
+    assert summary.cases["ok"] < len(before) / 2
+    assert summary.step_error["chat"]["held_out_steps"] == 6
+
+
+def test_under_a_profiler_the_rounds_are_few(cluster):
+    with patch("opledger.tasks.running.schedule.worker_settings") as settings:
+        settings.return_value.profiler = "msprof"
+        stated = cluster.run(with_a_cliff).step_error["chat"]
+    assert stated["rounds"] <= 3
+    assert {6, 8, 16} <= set(widest_sizes(cluster))
+
+
 def test_only_kernels_with_a_large_share_are_repeated(cluster):
     configured(cluster, repeats=3).run(lambda case, *_: smooth_us(case) * (50 if is_widest_product(case) else 1))
 
