@@ -1,6 +1,7 @@
 """Turning suites and traces into the cases of a run."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,7 @@ from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.mapping.generate import ENGINE_RULES
 from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
-from opledger.simulators.tensorcast.traces import Demand, Unsupported, demand_of, read_trace
+from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Unsupported, demand_of, read_trace
 from opledger.simulators.tensorcast.workloads.overheads import requests_in, requests_like, with_overhead_cases
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 from opledger.storage.methods import publishable
@@ -40,13 +41,17 @@ MeasureReason = Literal["missing", "changed", "suspect", "widened", "refined", "
 
 # The version in a collective's method. Version 1 took the slowest rank's median, which includes its waiting.
 COLLECTIVE_VERSION = 2
+# A case with this share of some trace's time or more is sampled to the configured precision.
+_MAJOR_SHARE = 0.1
+# A smaller share than this loosens the precision no further. It gives an interval three times as wide.
+_LEAST_SHARE = _MAJOR_SHARE / 9
 
 
 @dataclass(frozen=True)
 class PlannedCase:
     """A case with all that measuring and checking it need. `skip` says why it will not be run.
 
-    `precision` is the half-width of the median's interval that is enough for a case with a small share of a model's
+    `precision` is the half-width of the median's interval that is enough for a case with a small share of a
     step, as a fraction of the median. None means the configured one, and so does any that is finer than that.
     """
 
@@ -142,7 +147,7 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
         demand = Demand.merged([each.demand for each in asked])
         free_share = demand.free_share
         for need in demand.needs:
-            planner.add(need.case, need.share)
+            planner.add(need.case, need.share, _enough_for(need, workload.target))
         for each in demand.unsupported:
             planner.refuse(each.op, each.reason, each.share)
     for case in workload.operator_cases:
@@ -173,6 +178,18 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     # Some kernels alone make no step to aim at.
     is_aimed = any(each.aim for each in asked) and not workload.kernels
     return _aimed(plan, asked, listed, _Planner(workload, shape)) if is_aimed else plan
+
+
+def _enough_for(need: DemandedCase, target: ClusterConfig) -> float | None:
+    """The precision for a case that is a small part of every trace, or else None.
+
+    Independent errors add up as squares, so an interval may widen with the root of a falling share. An engine's rows
+    are all measured in full, since the simulator's shares leave out the host's time around each, and so are
+    those of a user who asks for repeats.
+    """
+    if target.cluster.engine or (target.cluster.measure.repeats or 1) > 1 or need.largest_share >= _MAJOR_SHARE:
+        return None
+    return target.cluster.measure.precision * math.sqrt(_MAJOR_SHARE / max(need.largest_share, _LEAST_SHARE))
 
 
 def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Asked]:
@@ -306,9 +323,11 @@ class _Planner:
                     if "bytes" in sweep.model_fields_set:
                         raise suite.document.error(["collectives", index, "bytes"], str(error)) from None
 
-    def add(self, case: Case, share: float | None = None) -> None:
+    def add(self, case: Case, share: float | None = None, precision: float | None = None) -> None:
         if share is None:
             self.listed.add(case.id)
+        if case.id in self._cases:
+            self._cases[case.id] = self._cases[case.id].within(precision)
         if case.id in self._cases or case.kernel_type not in (self._workload.kernels or [case.kernel_type]):
             return
         collective, shape = is_collective(case.kernel_type), self._shape
@@ -341,7 +360,9 @@ class _Planner:
             return self.refuse(case.kernel_type, "is larger than any device; the limit is 2**63 operations", share)
         usable = self._shape.usable_bytes(size)
         skip = f"too large: needs about {footprint / 2**30:.1f} GiB of memory, and {usable / 2**30:.1f} are to spare"
-        self._cases[case.id] = replace(planned, ranks=ranks, share=share, skip=skip if footprint > usable else "")
+        self._cases[case.id] = replace(
+            planned, ranks=ranks, share=share, skip=skip if footprint > usable else "", precision=precision
+        )
 
     def refuse(self, op: str, reason: str, share: float | None = None) -> None:
         earlier = self._unsupported.get((op, reason))

@@ -23,10 +23,6 @@ _SHARD_CASES = 1000
 # A case is heavy if it has this many operations or bytes of input. Those go first, so that no device ends long after
 # the others.
 _HEAVY_FLOPS, _HEAVY_BYTES = 10**8, 2**21
-# A case with this share of a step's time or more is sampled to the configured precision.
-_MAJOR_SHARE = 0.1
-# How many times wider the interval of a case with no share may be.
-_LOOSEST = 3.0
 # How many of a shard's new cases are controls, which every device measures so that a slow one shows.
 _CONTROLS = 6
 # A shard with fewer new cases than this has no controls.
@@ -98,18 +94,6 @@ def heavy_first(cases: Sequence[PlannedCase]) -> list[PlannedCase]:
     return [*(planned for sweep in ordered for planned in sorted(sweep, key=work, reverse=True)), *light]
 
 
-def precisions_of(cases: Sequence[PlannedCase], configured: float) -> dict[str, float]:
-    """By case id, the precision that is enough for each case that is a small part of a step.
-
-    Independent errors add up as squares, so an interval may widen with the root of a falling share.
-    """
-    return {
-        planned.case.id: configured * min(math.sqrt(_MAJOR_SHARE / max(planned.share, 1e-9)), _LOOSEST)
-        for planned in cases
-        if planned.share is not None and planned.share < _MAJOR_SHARE
-    }
-
-
 def measure(
     workers: ClusterWorkers, run: Run, site: ProbedCluster, cases: Sequence[PlannedCase], until: float = math.inf
 ) -> list[ProfiledJob]:
@@ -135,7 +119,7 @@ def measure(
         if warnings := workers.occupy(hosts, until):
             run.directory.add_findings(warnings)
         clock.switch_to("measuring")
-        supervisor = Supervisor(pool, run.add, precisions_of(cases, pool.settings.rule.precision))
+        supervisor = Supervisor(pool, run.add, {each.case.id: each.precision for each in cases if each.precision})
         try:
             supervisor.run(lanes, until)
         finally:

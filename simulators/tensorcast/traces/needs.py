@@ -22,12 +22,14 @@ class DemandedCase:
     """A case that the traces need.
 
     `calls` counts its launches in all traces. A case with none is a padded size or a variant of another.
+    `largest_share` is its share of the one trace in which it weighs most, and 1 where that is not known.
     """
 
     case: Case
     calls: int
     share: float
     ops: tuple[str, ...]
+    largest_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,10 @@ class Demand:
             return demands[0]
         needs: dict[Case, DemandedCase] = {}
         for need in (need for demand in demands for need in demand.needs):
-            earlier = needs.get(need.case, DemandedCase(need.case, 0, 0.0, ()))
+            earlier = needs.get(need.case, DemandedCase(need.case, 0, 0.0, (), 0.0))
             share, ops = earlier.share + need.share / len(demands), tuple(sorted({*earlier.ops, *need.ops}))
-            needs[need.case] = DemandedCase(need.case, earlier.calls + need.calls, share, ops)
+            largest = max(earlier.largest_share, need.largest_share)
+            needs[need.case] = DemandedCase(need.case, earlier.calls + need.calls, share, ops, largest)
         refused = (each for demand in demands for each in demand.unsupported)
         return cls(
             sorted(needs.values(), key=lambda need: -need.share),
@@ -108,10 +111,12 @@ def demand_of(
 ) -> Demand:
     calls: Counter[Case] = Counter()
     shares: dict[Case, float] = defaultdict(float)
+    largest: dict[Case, float] = defaultdict(float)
     ops: dict[Case, set[str]] = defaultdict(set)
     refused: dict[tuple[str, str], float] = defaultdict(float)
     free = 0.0
     for trace in traces:
+        own: dict[Case, float] = defaultdict(float)
         for call, count, share in zip(trace.calls, trace.counts, trace.shares(len(traces)), strict=True):
             try:
                 cases = cases_of(call, mapping, catalogue, kind, grid)
@@ -124,9 +129,13 @@ def demand_of(
                 calls[case] += count
                 # A trace has one time for the whole call.
                 shares[case] += share / len(cases)
+                own[case] += share * len(traces) / len(cases)
+                largest[case] = max(largest[case], own[case])
                 ops[case].add(call.op)
     asked = sorted(calls, key=lambda case: -shares[case])
-    needs = {case: DemandedCase(case, calls[case], shares[case], tuple(sorted(ops[case]))) for case in asked}
+    needs = {
+        case: DemandedCase(case, calls[case], shares[case], tuple(sorted(ops[case])), largest[case]) for case in asked
+    }
     lookups = {kernel: lookup_of(kernel, mapping) for kernel in {case.kernel_type for case in asked}}
     for case in asked:
         entries = (mapping["operator_mappings"][op] for op in needs[case].ops)
@@ -134,7 +143,7 @@ def demand_of(
         if case.kernel_type in catalogue and not _is_attention(needs[case], lookups[case.kernel_type]):
             others += padded_cases(case, catalogue[case.kernel_type])
         for other in others:
-            needs.setdefault(other, DemandedCase(other, 0, 0.0, needs[case].ops))
+            needs.setdefault(other, DemandedCase(other, 0, 0.0, needs[case].ops, 0.0))
     return Demand(list(needs.values()), Unsupported.ranked(refused), free)
 
 

@@ -8,7 +8,6 @@ import pytest
 from made_up import CPU
 from pretend import Cluster, sweep
 
-from opledger.core.stopping import StoppingRule
 from opledger.storage.store import Store
 from opledger.tasks.report.history import past_runs
 from opledger.tasks.running import measure
@@ -39,8 +38,7 @@ def test_waiting_starting_and_measuring_are_kept_apart_and_add_up_across_an_inte
             if ending := endings.pop():
                 raise ending
 
-    settings = SimpleNamespace(rule=StoppingRule())
-    pool = SimpleNamespace(connections=SimpleNamespace(lost=taking(0, "")), settings=settings)
+    pool = SimpleNamespace(connections=SimpleNamespace(lost=taking(0, "")))
     workers = SimpleNamespace(pool=taking(1, pool), occupy=taking(600), states=taking(0, ([], {})))
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(measure, "Supervisor", Supervisor)

@@ -6,6 +6,9 @@ from made_up import A3, A3_CALIBRATED, CPU, case, record, timed
 from simulated import event, mm, t, write
 
 from opledger.storage.store import Store
+from opledger.tasks.cluster.survey import assumed_shape
+from opledger.tasks.planning.plan import make_plan
+from opledger.tasks.running.request import Request
 
 
 def test_a_plan_gives_the_share_that_is_measured_missing_unmeasurable_and_free(opledger, tmp_path):
@@ -19,6 +22,19 @@ def test_a_plan_gives_the_share_that_is_measured_missing_unmeasurable_and_free(o
     assert [(each["op"], each["share"]) for each in plan["unsupported"]] == [("aten.erfinv.default", 0.15)]
     assert plan["free_share"] == 0.05
     assert "1 unsupported (15.0% of model time), 5.0% mapped as free" in opledger(*command).out
+
+
+@pytest.mark.parametrize(("measure", "small"), [({}, pytest.approx(0.04)), ({"repeats": 3}, None)])
+def test_only_a_case_that_is_a_small_part_of_every_trace_needs_less_precision(tmp_path, measure, small):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"clusters": {"one": {"stack": str(A3)}}, "measure": measure}))
+    # Averaged over the traces, the product of 128 rows has 4% of the time.
+    steps = [[mm(64, 8, 24, dur=195), mm(256, 8, 24, dur=5)]] * 4 + [[mm(64, 8, 24, dur=80), mm(128, 8, 24, dur=20)]]
+    traces = [tmp_path / f"trace{index}.json" for index in range(len(steps))]
+    for path, events in zip(traces, steps, strict=True):
+        write(path, events)
+    request = Request(str(tmp_path / "store"), tmp_path / "config.yaml", traces=list(map(str, traces)))
+    plan = make_plan(request.workload, assumed_shape(request.target), request.store)
+    assert {each.case.inputs[0].shape[0]: each.precision for each in plan.cases} == {64: None, 128: None, 256: small}
 
 
 def test_a_collective_wider_than_the_cluster_is_listed_and_not_measured_on_fewer_ranks(opledger, tmp_path):
