@@ -74,11 +74,11 @@ def print_step_error(name: str, error: dict[str, Any]) -> None:
     """`error` is one model's part of a run's `step_error`."""
     cases = f"{name}: {error['measured_cases']} of the grid's {error['grid_cases']} cases are measured"
     if error["mean"] is None:
-        why = "nothing new needed measuring" if error["stopped"] == "unchanged" else "no held-out step was measured"
-        out.print(f"{cases}; the step's error was not checked, since {why}")
+        out.print(f"{cases}; the step's error is not known, since no held-out step was measured")
     else:
         seen = f"{error['mean']:.1%} (worst {error['worst']:.1%}) at {error['held_out_steps']} held-out steps"
-        out.print(f"{cases}; the step's error is {seen}, and the aim is {error['aim']:.1%}")
+        when = " of an earlier run" * (error["stopped"] == "unchanged")
+        out.print(f"{cases}; the step's error is {seen}{when}, and the aim is {error['aim']:.1%}")
 
 
 def report_findings(findings: Sequence[Finding], as_json: bool, audit: dict[str, Any] | None = None) -> None:

@@ -55,7 +55,7 @@ class StepError:
     held_out_steps: int = 0
     held_out_seconds: float = 0.0
     checks: list[float] = field(default_factory=list)
-    reached: bool | None = None
+    reached: bool = False
     # Why the run stopped adding cases, or empty while it goes on.
     stopped: str = ""
 
@@ -117,7 +117,12 @@ class Aiming:
                 state.mean, state.worst = round(statistics.fmean(errors), 4), round(max(errors), 4)
                 state.held_out_steps, state.checks = len(errors), [*state.checks, state.mean]
             state.stopped = self._reason_to_stop(aim, outlook, known, seconds_left, is_cut_short)
-            state.reached = None if state.stopped == "unchanged" else state.stopped == "reached"
+            state.reached = state.stopped == "reached"
+            if state.stopped == "unchanged":
+                last = self._stated_before[aim.name, len(aim.ids)]
+                state.mean, state.worst = last.mean, last.worst
+                state.held_out_steps = last.held_out_steps
+                state.reached = max(last.mean or 0, outlook.error) <= state.aim
         self._save()
         return bool(self._open_aims())
 
@@ -183,15 +188,15 @@ class Aiming:
         return has_news or (aim.name, len(aim.ids)) not in self._stated_before
 
     @cached_property
-    def _stated_before(self) -> set[tuple[str, int]]:
-        """The name and the grid's size of each model whose latest changes an earlier run has checked."""
-        stated: dict[tuple[str, int], bool] = {}
+    def _stated_before(self) -> dict[tuple[str, int], StepError]:
+        """What the last run of each model found, if it checked any step, by the model's name and its grid's size."""
+        stated: dict[tuple[str, int], StepError] = {}
         for directory, manifest in manifests(self._run.store):
-            if directory.id != self._run.id and manifest["stack"] == str(self._run.stack):
+            is_alike = all(manifest.get(key) == self._run.manifest[key] for key in ("stack", "cluster"))
+            if is_alike and directory.id != self._run.id:
                 for name, own in manifest.get("step_error", {}).items():
-                    if own["stopped"] != "unchanged":
-                        stated[name, own["grid_cases"]] = own["mean"] is not None
-        return {key for key, has_figure in stated.items() if has_figure}
+                    stated[name, own["grid_cases"]] = StepError(**own)
+        return {key: last for key, last in stated.items() if last.stopped and last.mean is not None}
 
     def _is_untried(self, case_id: str) -> bool:
         run = self._run
@@ -232,6 +237,7 @@ _ADVICE = {
     "budget": "the budget ran out; `--resume` goes on",
     "rounds": "the run took its most rounds; `--resume` goes on",
     "noise": "the rest is noise or lies between the grid's sizes, so more of its cases would not help",
+    "unchanged": "an earlier run found so, and more of the grid's cases would not help",
     "unmeasured": "the held-out steps gave no times",
 }
 
@@ -240,7 +246,7 @@ def shortfalls(run: Run) -> Iterator[Finding]:
     """A warning for each model whose step is not known to be within its aim."""
     for name, record in run.manifest.get("step_error", {}).items():
         state = StepError(**record)
-        if state.stopped in _ADVICE:
+        if state.stopped and not state.reached:
             seen = "not known" if state.mean is None else f"{state.mean:.1%} at {state.held_out_steps} held-out steps"
             message = (
                 f"the step's error is {seen}, and the aim of {state.aim:.1%} was not reached: {_ADVICE[state.stopped]}"

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # How many times a run may extend its plan by widening or refining. A model's rounds have their own limit.
 _MOST_ADDITIONS = 20
+# What a model's run took to start beyond this many seconds was spent simulating, and says nothing of how it will end.
+_MOST_STARTING_SECONDS = 20.0
 
 
 def last_moment(run: Run, site: ProbedCluster, started: float, until: float) -> float:
@@ -30,7 +32,10 @@ def last_moment(run: Run, site: ProbedCluster, started: float, until: float) -> 
     if until == math.inf:
         return until
     export = export_seconds(until - started) if worker_settings(site).profiler else 0
-    return until - export - ending_seconds(run.store, len(run.planned), time.monotonic() - started)
+    starting = time.monotonic() - started
+    if run.manifest.get("layouts"):
+        starting = min(starting, _MOST_STARTING_SECONDS)
+    return until - export - ending_seconds(run.store, len(run.planned), starting)
 
 
 def scheduled(run: Run, site: ProbedCluster, until: float = math.inf) -> Iterator[list[PlannedCase]]:

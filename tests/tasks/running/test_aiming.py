@@ -71,6 +71,7 @@ def test_straight_curves_need_little_more_than_their_ends_and_a_second_run_needs
 
     again = cluster.run(smooth_us, incremental=True)
     assert (cluster.tried, again.step_error["chat"]["stopped"], again.ok) == ([], "unchanged", True)
+    assert (again.step_error["chat"]["mean"], found(again, "step-error")) == (stated["mean"], [])
 
 
 def test_a_cliff_of_a_large_product_is_closed_in_and_no_row_answers_for_a_size_that_it_pads_to(cluster):
@@ -126,6 +127,7 @@ def test_a_size_that_only_the_held_out_steps_see_is_reported_and_not_chased(clus
     assert (stated["reached"], stated["stopped"], warning.severity) == (False, "noise", "warning")
     assert stated["mean"] > 0.05
     assert f"{stated['mean']:.1%}" in warning.message
+    assert f"{stated['mean']:.1%}" in found(cluster.run(off_the_grid, resume=True), "step-error")[0].message
     assert stated["measured_cases"] < 0.6 * stated["grid_cases"]
 
 
