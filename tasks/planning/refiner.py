@@ -1,49 +1,44 @@
 """Choosing the sizes at which to measure, so that linear interpolation between them is accurate.
 
-A curve is a kernel's time against one size, with its other sizes fixed. The curves of one sweep are assumed to bend and
-step at similar places. Each round guesses what a curve does between its measured points, from similar curves, and
-picks the points that remove the most expected interpolation error for the device time that they cost.
+A curve is a kernel's time against one size, with its other sizes fixed. Each round estimates the curves between their
+measured points, plans the best use of all that is left of the budget, and measures the most useful part of that plan.
 """
 
-import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Numbers = NDArray[np.floating[Any]]
-Marks = NDArray[np.bool_]
+from opledger.tasks.planning.curve_model import Estimate, Marks, Numbers, estimate_curves, gap_ends, rise_over_gaps
+from opledger.tasks.planning.knots import Knots
 
 # Estimated time to build one case's inputs and check its output.
 _CASE_SETUP_US = 10_000
 # Calls assumed for each case. A higher count makes slow cases dearer to refine.
 _CALLS_PER_CASE = 10
-# The share of the budget that may be spent. The rest allows for error in the estimated costs.
-_SPENDABLE_SHARE = 0.98
+# Estimated time to hand one round to workers that are already running, and to collect its results.
+_ROUND_US = 50_000
+# The share of the budget that may go on rounds. More rounds learn more, and leave less for points.
+_ROUNDS_SHARE = 0.04
+# The fewest and the most rounds after the first.
+_ROUNDS = (3, 8)
+# A sweep with a smaller budget cannot pay for the rounds that finding a step takes. It has them on top of its budget.
+_SMALL_BUDGET_US = 500_000
+# Estimated times are moved by this many standard deviations, so that the budget is too low and new points too dear.
+_CAUTION = 1.0
 # Refining stops when less than this share of the budget is left.
-_NEGLIGIBLE_SHARE = 0.005
-# The share of the budget that one round spends. Less would learn more between rounds, and start more workers.
-_ROUND_SHARE = 0.07
-# One curve in this many is a scout: it is measured at every position, to show where the others bend.
-_CURVES_PER_SCOUT = 25
-# Points that each curve starts with, in a sweep too small to have a scout.
-_FIRST_POINTS = 5
-# Points that each other curve starts with, in a sweep that has scouts.
-_FIRST_POINTS_WITH_SCOUTS = 3
-# The relative error, summed over a gap's positions, that each new point must remove. More leaves coarser curves.
-_MIN_GAIN = 0.01
-# How many similar curves lend their shapes to the guess for one gap.
-_SIMILAR_CURVES = 8
-# A curve that differs by one of the next three scales has a quarter of the weight of an identical curve.
-# The distance between the logarithms of the sizes that define the two curves.
-_SIZE_SCALE = 1.0
-# The difference in how much log time rises over the gap.
-_RISE_SCALE = 0.1
-# The difference in log time at the end of the gap.
-_TIME_SCALE = 1.0
-# The weight of the guesses made from a curve's own slopes. An identical, fully measured curve weighs 1.
-_OWN_SLOPES_WEIGHT = 0.02
+_NEGLIGIBLE_SHARE = 0.01
+# A gap holds a cliff if the time changes over it by this factor more than the size does. Cliffs get further rounds.
+_CLIFF = 1.5
+# A point is in line if its time is within this share of the line between the points beside it. More skips more.
+_STRAIGHT = 0.001
+# Points between its ends that each curve starts with. More cost points that could have been placed better.
+_FIRST_POINTS = 2
+# The same in a sweep of few curves, which learn less from each other.
+_FIRST_POINTS_ALONE = 3
+# The number of curves from which a sweep starts with the fewer points.
+_MANY_CURVES = 25
+# How far those points differ between curves, as a share of their spacing. More shows more sizes in the first round.
+_STAGGER = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,8 @@ class Refiner:
     """Chooses the next points to measure on the curves of one sweep.
 
     `positions` are the candidate sizes, ascending and the same for every curve. `sizes` has a row for each curve, with
-    the other sizes that define it. The budget is `effort` times the cost of measuring every power of two.
+    the other sizes that define it. The budget is `effort` times the cost of measuring, in one round, each curve at the
+    sizes in `grid`. Those default to its ends and every power of two between them.
 
     It keeps no state, so times from an earlier run or from before an interruption count like any others.
     """
@@ -59,130 +55,91 @@ class Refiner:
     positions: Numbers
     sizes: Numbers
     effort: float = 1.0
+    grid: Numbers | None = None
 
-    def wanted(self, times_us: Numbers, barred: Marks) -> Marks:
+    def wanted(self, times_us: Numbers, barred: Marks, earlier_us: Numbers | None = None) -> Marks:
         """Marks the points to measure next, and none once the sweep is done.
 
-        Both arguments and the result have a row for each curve and a column for each position. `times_us` is NaN where
-        no time is known, and `barred` marks the points that cannot be measured.
+        The arguments and the result have a row for each curve and a column for each position. `times_us` is NaN where
+        no time is known, and `barred` marks the points that cannot be measured. `earlier_us` may hold another stack's
+        times, as a hint of where the steps lie.
         """
         known = ~np.isnan(times_us)
-        available = known | ~barred
-        opening = self._opening(available) & ~known
-        curves = np.flatnonzero(known.sum(1) >= 2)
-        if opening.any() or not len(curves):
-            return opening
-        lines = np.array([np.interp(self.positions, self.positions[known[c]], times_us[c, known[c]]) for c in curves])
+        opening, unmeasured = self._opening(known | ~barred), ~known & ~barred
+        curves = known.sum(1) >= 2
+        if (opening & unmeasured).any() or not unmeasured[curves].any():
+            return opening & unmeasured
         wanted = np.zeros_like(known)
-        wanted[curves] = self._next_round(lines, known[curves], available[curves], np.log(self.sizes[curves]))
+        hints = None if earlier_us is None else earlier_us[curves]
+        estimate = estimate_curves(self.positions, self.sizes[curves], times_us[curves], hints)
+        wanted[curves] = self._next_round(estimate, times_us[curves], unmeasured[curves], opening[curves])
         return wanted
 
     def _opening(self, available: Marks) -> Marks:
-        """The first round: each curve's ends and a few points between them, and every point of the scouts."""
+        """The first round: each curve's ends, and a few points between them that differ from curve to curve."""
+        count = _FIRST_POINTS if len(available) >= _MANY_CURVES else _FIRST_POINTS_ALONE
         opening = np.zeros_like(available)
-        scouts = _spread_out(np.log(self.sizes), int(min(1, self.effort) * len(available) / _CURVES_PER_SCOUT))
-        between = np.linspace(0, len(self.positions) - 1, _FIRST_POINTS_WITH_SCOUTS if scouts else _FIRST_POINTS)
-        opening[scouts] = opening[:, between.round().astype(int)] = True
         for curve, row in enumerate(available):
             if row.any():
-                opening[curve, np.flatnonzero(row)[[0, -1]]] = True
+                first, last = np.flatnonzero(row)[[0, -1]]
+                # Multiples of the golden ratio spread evenly, so that neighbouring curves get different offsets.
+                offset = _STAGGER * ((0.5 + curve * (5**0.5 - 1) / 2) % 1 - 0.5)
+                between = first + (last - first) * (np.arange(count) + 1 + offset) / (count + 1)
+                opening[curve, [first, *between.round().astype(int), last]] = True
         return opening & available
 
-    def _next_round(self, lines: Numbers, known: Marks, available: Marks, sizes: Numbers) -> Marks:
-        """The points that gain the most for their cost, up to one round's share of the budget.
+    def _next_round(self, estimate: Estimate, times_us: Numbers, unmeasured: Marks, opening: Marks) -> Marks:
+        """The most useful points of the best plan, up to one round's share of the budget."""
+        known, wanted = ~np.isnan(times_us), np.zeros_like(unmeasured)
+        doubt = np.exp(_CAUTION * ~known * np.sqrt(estimate.step_variance + estimate.spike_variance))
+        costs = _CASE_SETUP_US + _CALLS_PER_CASE * estimate.times_us * doubt
+        budget = self.effort * self._grid_cost(estimate.times_us / doubt, known)
 
-        `lines` holds each curve's times, interpolated between the `known` points. `sizes` holds logarithms.
-        """
-        costs = _CASE_SETUP_US + _CALLS_PER_CASE * lines
-        budget = (
-            _SPENDABLE_SHARE
-            * self.effort
-            * sum(self._grid_cost(row, has) for row, has in zip(lines, known, strict=True))
-        )
+        rounds, round_us = _ROUNDS[1], 0
+        if budget >= _SMALL_BUDGET_US:
+            rounds, round_us = int(np.clip(_ROUNDS_SHARE * budget / _ROUND_US, *_ROUNDS)), _ROUND_US
+        budget -= rounds * round_us
         left = budget - costs[known].sum()
-        # A small remainder is spent now, because a round of its own would start the workers again.
-        allowed = left if left < 1.5 * _ROUND_SHARE * budget else _ROUND_SHARE * budget
-        wanted = np.zeros_like(known)
-        if left < _NEGLIGIBLE_SHARE * budget:
+        cliffs, halvings = self._cliffs(times_us, unmeasured)
+        if left <= max(_NEGLIGIBLE_SHARE * budget, 0 if halvings else round_us):
             return wanted
-        offers = []
-        for curve in range(len(lines)):
-            apart = ((sizes - sizes[curve]) ** 2).sum(1) / _SIZE_SCALE**2
-            knots = np.flatnonzero(known[curve])
-            for first, last in itertools.pairwise(knots):
-                gap = slice(first, last + 1)
-                if available[curve, first + 1 : last].any():
-                    shapes, weights = self._guesses(lines, known, apart, curve, gap)
-                    price = np.where(available[curve, gap], costs[curve, gap], np.inf)
-                    worth, points = _best_points(self.positions[gap], shapes, weights, price)
-                    offers += [(worth, curve, first + points)] if worth else []
+        # The rounds spend equal parts of what the opening left, so the remainder tells how many are still to come.
+        to_come = max(1, halvings, round(rounds * left / (budget - costs[opening].sum())))
+
+        planned = Knots(self.positions, estimate, known, unmeasured & ~self._straight(times_us)).ranked(costs, left)
         spent = 0.0
-        for _, curve, points in sorted(offers, key=lambda offer: -offer[0]):
-            if spent < allowed and spent + costs[curve, points].sum() <= left:
-                spent += costs[curve, points].sum()
-                wanted[curve, points] = True
+        for point in (*zip(*np.nonzero(cliffs), strict=True), *zip(*planned, strict=True)):
+            if not wanted[point] and spent < left / to_come and spent + costs[point] <= left:
+                spent += costs[point]
+                wanted[point] = True
         return wanted
 
-    def _grid_cost(self, line: Numbers, known: Marks) -> float:
-        """A lower bound, in microseconds, on the cost of measuring one curve at every power of two.
+    def _cliffs(self, times_us: Numbers, unmeasured: Marks) -> tuple[Marks, int]:
+        """The middle of each gap that holds a cliff, and how many halvings the widest of those gaps needs."""
+        first, last = ends = gap_ends(~np.isnan(times_us))
+        excess = abs(rise_over_gaps(np.log(times_us), ends)) - rise_over_gaps(np.log(self.positions), ends)
+        middles = unmeasured & (excess > np.log(_CLIFF)) & (np.arange(len(self.positions)) == (first + last) // 2)
+        return middles, int(np.ceil(np.log2((last - first)[middles].max(initial=1))))
 
-        Assumes that between two measured points both the time and the time per unit of size are monotonic.
-        """
-        x, y = self.positions[known], line[known]
-        grid = np.unique(np.clip(2.0 ** np.arange(64), x[0], x[-1]))
-        left, right = np.searchsorted(x, grid, "right") - 1, np.searchsorted(x, grid)
-        least = np.maximum(np.minimum(y[left], y[right]), grid * np.minimum(y[left] / x[left], y[right] / x[right]))
-        return float((_CASE_SETUP_US + _CALLS_PER_CASE * least).sum())
+    def _straight(self, times_us: Numbers) -> Marks:
+        """Marks every stretch over which four measured points in a row lie on one line. Three may do so by chance."""
+        straight = np.zeros(times_us.shape, bool)
+        for curve, at in enumerate(map(np.flatnonzero, ~np.isnan(times_us))):
+            x, y = self.positions[at], times_us[curve, at]
+            line = y[:-2] + (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+            in_line = abs(line / y[1:-1] - 1) < _STRAIGHT
+            for first in np.flatnonzero(in_line[:-1] & in_line[1:]):
+                straight[curve, at[first] : at[first + 3]] = True
+        return straight
 
-    def _guesses(self, lines: Numbers, known: Marks, apart: Numbers, curve: int, gap: slice) -> tuple[Numbers, Numbers]:
-        """The shapes that a curve may have in the gap between two measured points, and the probability of each.
-
-        `apart` holds every curve's squared distance from this one in log size, in units of `_SIZE_SCALE`.
-        """
-        x, own, first, last = self.positions[gap], lines[curve, gap], gap.start, gap.stop - 1
-        # It may bend like other curves. Those count most that have similar sizes and times, and points in the gap.
-        rise = np.log(lines[:, last] / lines[:, first])
-        unlike = (
-            apart + ((rise - rise[curve]) / _RISE_SCALE) ** 2 + (np.log(lines[:, last] / own[-1]) / _TIME_SCALE) ** 2
-        )
-        likeness = known[:, first + 1 : last].mean(1) ** 2 / (1 + unlike) ** 2
-        donors = np.argsort(-likeness, kind="stable")[:_SIMILAR_CURVES]
-        theirs = lines[donors, gap]
-        chords = theirs[:, :1] + (theirs[:, -1:] - theirs[:, :1]) * (x - x[0]) / (x[-1] - x[0])
-        # Or it continues the slope of each neighbouring gap, and steps from one line to the other somewhere between.
-        slopes = np.diff(lines[curve]) / np.diff(self.positions)
-        before = slopes[first - known[curve, :first].any()]
-        after = slopes[last - 1 + known[curve, last + 1 :].any()]
-        sides = np.clip([own[0] + before * (x - x[0]), own[-1] - after * (x[-1] - x)], own.min(), own.max())
-        switches = np.linspace(0, len(x) - 1, 6)[1:-1, None]
-        switched = np.where(np.arange(len(x)) < switches, sides[0], sides[1])
-        weights = np.concatenate([likeness[donors], np.full(len(switched), _OWN_SLOPES_WEIGHT / len(switched))])
-        return np.concatenate([own * theirs / chords, switched]), weights / weights.sum()
-
-
-def _best_points(x: Numbers, shapes: Numbers, weights: Numbers, costs: Numbers) -> tuple[float, NDArray[np.intp]]:
-    """The best ratio of expected error removed to cost in a gap, and the one or two points that achieve it.
-
-    Pairs are tried because a step needs a point on each side. The ratio is 0 if no choice gains enough.
-    """
-    # errors[i, j] is the expected error of one line from i to j, summed over the points between.
-    start, point, end = np.nonzero(np.less.outer(x, x)[:, :, None] & np.less.outer(x, x))
-    along = (x[point] - x[start]) / (x[end] - x[start])
-    missed = weights @ np.abs((shapes[:, start] * (1 - along) + shapes[:, end] * along) / shapes[:, point] - 1)
-    errors = np.bincount(start * len(x) + end, missed, len(x) ** 2).reshape(len(x), -1)
-    left, right = (index + 1 for index in np.triu_indices(len(x) - 2))
-    gains = errors[0, -1] - errors[0, left] - errors[left, right] - errors[right, -1]
-    two = left != right
-    worth = np.where(gains > _MIN_GAIN * (1 + two), gains, 0) / (costs[left] + np.where(two, costs[right], 0))
-    best = worth.argmax()
-    return float(worth[best]), np.unique([left[best], right[best]])
-
-
-def _spread_out(points: Numbers, count: int) -> list[int]:
-    """The indices of `count` representative points. Each in turn most reduces the distances to a chosen one."""
-    distances = np.linalg.norm(points[:, None] - points, axis=2)
-    nearest, chosen = np.full(len(points), np.inf), []
-    for _ in range(count):
-        chosen.append(int(np.minimum(nearest, distances).sum(1).argmin()))
-        nearest = np.minimum(nearest, distances[chosen[-1]])
-    return chosen
+    def _grid_cost(self, times_us: Numbers, known: Marks) -> float:
+        """The cost, in microseconds, of measuring the grid as far as each curve reaches."""
+        total = 0.0
+        for times, measured in zip(times_us, known, strict=True):
+            first, last = self.positions[measured][[0, -1]]
+            if self.grid is None:
+                grid = np.unique(np.clip(2.0 ** np.arange(64), first, last))
+            else:
+                grid = self.grid[(first <= self.grid) & (self.grid <= last)]
+            total += (_CASE_SETUP_US + _CALLS_PER_CASE * np.interp(grid, self.positions, times)).sum()
+        return total

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opledger.tasks.planning.curve_model import Numbers
 from opledger.tasks.planning.refiner import Refiner
 
 # Curves that differ in a name, such as a dtype, are as far apart as curves whose sizes differ by this factor.
@@ -24,13 +25,21 @@ class Family:
     case_ids: list[list[str | None]]
     effort: float
 
-    def wanted(self, times_us: Mapping[str, float], offered: Collection[str]) -> list[str]:
-        """The ids of the `offered` cases to measure next, given the times known so far by case id."""
-        times = np.array([[times_us.get(case_id or "", np.nan) for case_id in row] for row in self.case_ids])
+    def wanted(
+        self, times_us: Mapping[str, float], offered: Collection[str], earlier_us: Mapping[str, float] | None = None
+    ) -> list[str]:
+        """The ids of the `offered` cases to measure next, given the times known so far by case id.
+
+        `earlier_us` may hold an earlier stack's times on the same device. They only hint at where the steps lie.
+        """
+        times, earlier = self._by_curve(times_us), self._by_curve(earlier_us) if earlier_us else None
         barred = np.array([[case_id not in offered for case_id in row] for row in self.case_ids])
         refiner = Refiner(np.array(self.positions, float), np.array(self.sizes, float), self.effort)
-        chosen = zip(*np.nonzero(refiner.wanted(times, barred)), strict=True)
+        chosen = zip(*np.nonzero(refiner.wanted(times, barred, earlier)), strict=True)
         return [case_id for curve, position in chosen if (case_id := self.case_ids[curve][position])]
+
+    def _by_curve(self, times_us: Mapping[str, float]) -> Numbers:
+        return np.array([[times_us.get(case_id or "", np.nan) for case_id in row] for row in self.case_ids])
 
 
 def candidate_positions(listed: Collection[int], multiple: int) -> list[int]:
