@@ -32,11 +32,11 @@ _PASSES = 5
 # A spike.
 _SPIKE = 0.02
 # The walk, while the size grows by a factor of e.
-_DRIFT = 0.05
+_DRIFT = 0.03
 # The further step just after a power of two.
-_STEP = 0.06
+_STEP = 0.03
 # After a size of n times a power of two, with n odd, that step is smaller by n to this power.
-_STEP_FALLOFF = 0.3
+_STEP_FALLOFF = 0.5
 # How many of the nearest curves each curve learns from. The time taken is proportional to it.
 _NEIGHBOURS = 32
 # The squared distance between two curves' log sizes at which a neighbour's weight has fallen to a quarter.
@@ -59,7 +59,7 @@ _STRETCH_WEIGHT = 2.0
 # The belief that a curve is as rough as its neighbours, against what its own points show.
 _OTHERS_WEIGHT = 3.0
 # The belief that one step or spike is as large as those around it. Less takes a surprise more readily for an outlier.
-_TAIL_WEIGHT = 6.0
+_TAIL_WEIGHT = 4.0
 # The number of positions over which evidence of roughness fades by a factor of e.
 _STRETCH = 4.0
 # The variance of a curve's log time before its first point. It is large enough to say nothing.

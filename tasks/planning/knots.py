@@ -4,10 +4,10 @@ import numpy as np
 
 from opledger.tasks.planning.curve_model import Estimate, Indices, Marks, Numbers, gap_ends
 
-# The share of a variance that counts towards an expected error. More spreads points evenly, and less trusts estimates.
-_VARIANCE_SHARE = 0.4
+# A normal error's squared mean size, as a share of its variance. Less trusts the estimated times more.
+_VARIANCE_SHARE = 2 / np.pi
 # The relative error, summed over a curve's positions, that each new point must remove. More leaves coarser curves.
-_MIN_GAIN = 0.005
+_MIN_GAIN = 0.01
 # The range in which the price of device time is sought, in relative error removed for each microsecond.
 _PRICES = (1e-10, 1e-2)
 # How often that range is halved, in the logarithm. Twelve times finds the price to half a percent.

@@ -20,16 +20,18 @@ _ROUND_US = 50_000
 # The share of the budget that may go on rounds. More rounds learn more, and leave less for points.
 _ROUNDS_SHARE = 0.04
 # The fewest and the most rounds after the first.
-_ROUNDS = (3, 8)
+_ROUNDS = (4, 8)
 # A sweep with a smaller budget cannot pay for the rounds that finding a step takes. It has them on top of its budget.
 _SMALL_BUDGET_US = 500_000
-# Estimated times are moved by this many standard deviations, so that the budget is too low and new points too dear.
+# Powers of two are often faster than the sizes around them. Unmeasured ones add this share less time to the budget.
+_GRID_DISCOUNT = 0.12
+# A new point is priced this many standard deviations above its estimated time, so that the last round stays in budget.
 _CAUTION = 1.0
 # Refining stops when less than this share of the budget is left.
 _NEGLIGIBLE_SHARE = 0.01
 # A gap holds a cliff if the time changes over it by this factor more than the size does. Cliffs get further rounds.
 _CLIFF = 1.5
-# A point is in line if its time is within this share of the line between the points beside it. More skips more.
+# A point midway between two others is in line if its time is within this share of their mean. More skips more.
 _STRAIGHT = 0.001
 # Points between its ends that each curve starts with. More cost points that could have been placed better.
 _FIRST_POINTS = 2
@@ -80,12 +82,12 @@ class Refiner:
         count = _FIRST_POINTS if len(available) >= _MANY_CURVES else _FIRST_POINTS_ALONE
         opening = np.zeros_like(available)
         for curve, row in enumerate(available):
+            # Multiples of the golden ratio spread evenly, so that neighbouring curves get different offsets.
+            offset = _STAGGER * ((0.5 + curve * (5**0.5 - 1) / 2) % 1 - 0.5)
+            between = (len(row) - 1) * (np.arange(count) + 1 + offset) / (count + 1)
+            opening[curve, between.round().astype(int)] = True
             if row.any():
-                first, last = np.flatnonzero(row)[[0, -1]]
-                # Multiples of the golden ratio spread evenly, so that neighbouring curves get different offsets.
-                offset = _STAGGER * ((0.5 + curve * (5**0.5 - 1) / 2) % 1 - 0.5)
-                between = first + (last - first) * (np.arange(count) + 1 + offset) / (count + 1)
-                opening[curve, [first, *between.round().astype(int), last]] = True
+                opening[curve, np.flatnonzero(row)[[0, -1]]] = True
         return opening & available
 
     def _next_round(self, estimate: Estimate, times_us: Numbers, unmeasured: Marks, opening: Marks) -> Marks:
@@ -93,7 +95,7 @@ class Refiner:
         known, wanted = ~np.isnan(times_us), np.zeros_like(unmeasured)
         doubt = np.exp(_CAUTION * ~known * np.sqrt(estimate.step_variance + estimate.spike_variance))
         costs = _CASE_SETUP_US + _CALLS_PER_CASE * estimate.times_us * doubt
-        budget = self.effort * self._grid_cost(estimate.times_us / doubt, known)
+        budget = self.effort * self._grid_cost(estimate.times_us, known)
 
         rounds, round_us = _ROUNDS[1], 0
         if budget >= _SMALL_BUDGET_US:
@@ -126,20 +128,30 @@ class Refiner:
         straight = np.zeros(times_us.shape, bool)
         for curve, at in enumerate(map(np.flatnonzero, ~np.isnan(times_us))):
             x, y = self.positions[at], times_us[curve, at]
-            line = y[:-2] + (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
-            in_line = abs(line / y[1:-1] - 1) < _STRAIGHT
+            along = (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+            line = y[:-2] + (y[2:] - y[:-2]) * along
+            # A point close to one end of a line is near it whatever the other end does, so it must fit more closely.
+            in_line = abs(line / y[1:-1] - 1) < _STRAIGHT * 4 * along * (1 - along)
             for first in np.flatnonzero(in_line[:-1] & in_line[1:]):
                 straight[curve, at[first] : at[first + 3]] = True
         return straight
 
-    def _grid_cost(self, times_us: Numbers, known: Marks) -> float:
-        """The cost, in microseconds, of measuring the grid as far as each curve reaches."""
+    def _grid_cost(self, estimated_us: Numbers, known: Marks) -> float:
+        """A low estimate, in microseconds, of the cost of measuring the grid as far as each curve reaches.
+
+        An unmeasured time is also reckoned as if, over its gap, both the time and the time per unit of size were
+        monotonic. That keeps one slow point from raising the budget.
+        """
+        x, ends = self.positions, gap_ends(known)
+        first, last = (np.take_along_axis(estimated_us, end, 1) for end in ends)
+        least = np.maximum(np.minimum(first, last), x * np.minimum(first / x[ends[0]], last / x[ends[1]]))
+        low_us = np.where(known, estimated_us, (1 - _GRID_DISCOUNT) * np.minimum(estimated_us, least))
         total = 0.0
-        for times, measured in zip(times_us, known, strict=True):
-            first, last = self.positions[measured][[0, -1]]
+        for times, measured in zip(low_us, known, strict=True):
+            smallest, largest = x[measured][[0, -1]]
             if self.grid is None:
-                grid = np.unique(np.clip(2.0 ** np.arange(64), first, last))
+                grid = np.unique(np.clip(2.0 ** np.arange(64), smallest, largest))
             else:
-                grid = self.grid[(first <= self.grid) & (self.grid <= last)]
-            total += (_CASE_SETUP_US + _CALLS_PER_CASE * np.interp(grid, self.positions, times)).sum()
+                grid = self.grid[(smallest <= self.grid) & (self.grid <= largest)]
+            total += (_CASE_SETUP_US + _CALLS_PER_CASE * np.interp(grid, x, times)).sum()
         return total

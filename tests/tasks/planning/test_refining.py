@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from pretend import Cluster, size, sweep
 
+from opledger.tasks.planning.curve_model import estimate_curves
 from opledger.tasks.planning.refiner import Refiner
-from opledger.tasks.planning.sweeps import candidate_positions
+from opledger.tasks.planning.sweeps import Family, candidate_positions
 
 POSITIONS = np.array(candidate_positions([1, 1024], 1), float)
 POWERS = np.isin(POSITIONS, 2 ** np.arange(11))
@@ -48,6 +49,52 @@ def test_tiles_are_fitted_far_better_than_by_powers_of_two_at_no_more_cost():
 def test_more_effort_buys_more_accuracy():
     surface = tiled(2)
     assert error(surface, refined(surface, effort=2)) < error(surface, refined(surface))
+
+
+def test_a_sweep_pays_for_its_rounds_out_of_the_grids_cost():
+    surface = tiled(8) * np.random.default_rng(0).lognormal(0, 0.03, (8, len(POSITIONS)))
+    refiner = Refiner(POSITIONS, 1 + np.arange(8)[:, None] / 10)
+    costs, times, rounds = 10_000 + 10 * surface, np.full(surface.shape, np.nan), 0
+    while (wanted := refiner.wanted(times, np.zeros(surface.shape, bool))).any():
+        times[wanted], rounds = surface[wanted], rounds + 1
+    assert rounds > 1 and costs[~np.isnan(times)].sum() + 50_000 * (rounds - 1) <= costs[:, POWERS].sum()
+
+
+def test_powers_of_two_that_are_faster_than_their_neighbours_do_not_raise_the_budget():
+    surface = np.outer(np.arange(5, 11), 10 + 20 * POSITIONS) * np.where(POWERS, 0.9, 1)
+    costs = 10_000 + 10 * surface
+    assert costs[refined(surface)].sum() <= costs[:, POWERS].sum()
+
+
+def test_a_curve_takes_its_steps_from_the_neighbours_that_share_the_variable_which_moves_them():
+    sizes = np.array([(n, k) for n in range(10, 16) for k in range(10, 16)], float)
+    shapes = np.random.default_rng(0).lognormal(0, 0.1, (16, len(POSITIONS)))
+    surface = shapes[sizes[:, 0].astype(int)] * sizes[:, 1:]
+    times = surface.copy()
+    times[14, 1:-1] = np.nan
+    estimated = estimate_curves(POSITIONS, sizes, times, None).times_us
+    assert np.corrcoef(estimated[14], surface[14])[0, 1] > 0.9
+
+
+def test_an_earlier_stack_shows_where_a_bump_lies():
+    ids = [f"{each:g}" for each in POSITIONS]
+    family = Family(POSITIONS.astype(int).tolist(), [[1]], [ids], 1)
+    noise = np.random.default_rng(0).lognormal(0, 0.01, len(ids))
+    true = dict(zip(ids, noise * np.where((POSITIONS > 128) & (POSITIONS <= 192), 30, 10), strict=True))
+
+    def error_given(earlier_us):
+        times = {}
+        while wanted := family.wanted(times, ids, earlier_us):
+            times |= {case_id: true[case_id] for case_id in wanted}
+        return error(np.array([list(true.values())]), np.isin([ids], list(times)))
+
+    assert error_given({case_id: 3 * time for case_id, time in true.items()}) < 0.5 * error_given(None)
+
+
+def test_sizes_that_are_nearly_equal_do_not_make_a_step_look_straight():
+    positions = np.array([1, 2, 500, 1000, 100_000, 100_001, 100_002, 200_000], float)
+    times = np.array([[10, 10, 10, np.nan, 14, 14, 14, 14]])
+    assert Refiner(positions, np.ones((1, 1))).wanted(times, np.zeros(times.shape, bool))[0, 3]
 
 
 def test_a_curve_ends_at_the_last_size_that_can_be_measured():
