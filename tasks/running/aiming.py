@@ -13,8 +13,6 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 from opledger.core.finding import Finding
-from opledger.storage import ledger
-from opledger.storage.latest import latest
 from opledger.storage.runs import manifests
 from opledger.tasks.planning.aim import Aim, Known, Outlook, opening
 from opledger.tasks.planning.held_out import priced_steps, step_errors
@@ -216,16 +214,7 @@ class Aiming:
         by_the_clock = any(attempts[0].timing == "wall_clock" for attempts in run.attempts.values() if attempts)
         by_the_clock |= any(history.method.timing == "wall_clock" for history in run.context.histories.values())
         noise = _WALL_CLOCK_NOISE if by_the_clock else _DEVICE_NOISE
-        return Known(run.context.times, run.device_seconds(), offered, self._earlier_us, noise, by_the_clock)
-
-    @cached_property
-    def _earlier_us(self) -> dict[str, float]:
-        """The newest time of each case on the device's other stacks."""
-        store, stack = self._run.store, self._run.stack
-        others = (other for other in ledger.stacks(store) if other.device == stack.device and other != stack)
-        tables = (latest(store, other).select(["measured_at", "case_id", "median_us"]).to_pylist() for other in others)
-        rows = sorted((row for table in tables for row in table), key=lambda row: row["measured_at"])
-        return {row["case_id"]: row["median_us"] for row in rows}
+        return Known(run.context.times, run.device_seconds(), offered, run.earlier_us, noise, by_the_clock)
 
     def _save(self) -> None:
         self._run.note(step_error={name: asdict(state) for name, state in self._states.items()})

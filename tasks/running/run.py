@@ -21,6 +21,7 @@ from opledger.core.measurement import FAILURES, Measurement, Provenance, new_run
 from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.storage import ledger
+from opledger.storage.latest import latest
 from opledger.storage.runs import RunDirectory, manifests
 from opledger.storage.store import Store
 from opledger.tasks.checking.attempts import Limits, findings_of
@@ -205,6 +206,14 @@ class Run:
         """The time of each held-out case that has had its turn, or None if it gave none."""
         times: dict[str, float | None] = self.manifest.get("held_out_us", {})
         return times
+
+    @cached_property
+    def earlier_us(self) -> dict[str, float]:
+        """The newest time of each case on the device's other stacks. They only show where a curve is likely to bend."""
+        stacks = (each for each in ledger.stacks(self.store) if each.device == self.stack.device and each != self.stack)
+        tables = (latest(self.store, stack).select(["measured_at", "case_id", "median_us"]) for stack in stacks)
+        rows = sorted((row for table in tables for row in table.to_pylist()), key=lambda row: row["measured_at"])
+        return {row["case_id"]: row["median_us"] for row in rows}
 
     def device_seconds(self) -> dict[str, float]:
         """What measuring each case took, in this run or else in the last one that measured it."""

@@ -102,7 +102,8 @@ def _refine(run: Run) -> bool:
     """Adds to the plan the sizes that the refined sweeps ask for next. Returns whether there were any."""
     reserve = run.reserve
     offered = {case_id for case_id, planned in reserve.items() if planned.need == "refined"}
-    wanted = dict.fromkeys(case_id for family in run.families for case_id in family.wanted(run.context.times, offered))
+    asked = (family.wanted(run.context.times, offered, run.earlier_us) for family in run.families)
+    wanted = dict.fromkeys(case_id for own in asked for case_id in own)
     if wanted:
         log.info("refining sweeps with %d more cases", len(wanted))
         run.extend([reserve[case_id] for case_id in wanted])
