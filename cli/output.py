@@ -74,7 +74,7 @@ def print_step_error(name: str, error: dict[str, Any]) -> None:
     """`error` is one model's part of a run's `step_error`."""
     cases = f"{name}: {error['measured_cases']} of the grid's {error['grid_cases']} cases are measured"
     if error["mean"] is None:
-        out.print(f"{cases}; the step's error is not known, since no held-out step was measured")
+        out.print(f"{cases}; the step's error is not known, since too few held-out steps were measured")
     else:
         seen = f"{error['mean']:.1%} (worst {error['worst']:.1%}) at {error['held_out_steps']} held-out steps"
         when = " of an earlier run" * (error["stopped"] == "unchanged")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from opledger.core.errors import InputError
 from opledger.core.workload import ModelWorkload, Phase, Quantization, Sizes
@@ -63,7 +63,8 @@ class WorkloadSettings(Schema):
     phase: Annotated[list[Phase], BeforeValidator(_words("decode", "prefill"))] = ["decode", "prefill"]
     quantization: Annotated[Quantization | None, _one_of("none", "w8a8")] = None
     max_batched_tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
-    step_error: Fraction = 0.03
+    # 1 would be 100%, and is mostly 1% without its sign.
+    step_error: Annotated[Fraction, Field(lt=1)] = 0.03
 
     @model_validator(mode="after")
     def _prompts_fit(self) -> "WorkloadSettings":

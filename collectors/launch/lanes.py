@@ -45,7 +45,8 @@ class Lane:
         """Takes over up to half of the cases that wait in the fullest of the other lanes, from its end."""
         others = (lane for lane in lanes if lane is not self and len(lane.pending) > lane.handed and lane.movable)
         for other in sorted(others, key=lambda lane: lane.handed - len(lane.pending)):
-            waiting = itertools.islice(other.pending, other.handed, None)
+            # A lane that has yet to start keeps its first cases, so that every device shows that it works.
+            waiting = itertools.islice(other.pending, other.handed or _FEWEST_HANDED, None)
             if movable := [case for case in waiting if case.id in other.movable]:
                 taken = movable[len(movable) // 2 :][-MOST_HANDED:]
                 ids = {case.id for case in taken}

@@ -150,7 +150,8 @@ def _prior_steps(positions: Numbers) -> Numbers:
     before = positions[:-1].astype(np.int64)
     odd_factor = before / (before & -before)
     variance = _DRIFT**2 * np.diff(np.log(positions)) + (_STEP / odd_factor**_STEP_FALLOFF) ** 2
-    return np.sqrt(np.concatenate([[_TINY], variance]))
+    steps: Numbers = np.sqrt(np.concatenate([[_TINY], variance]))
+    return steps
 
 
 class _Evidence(NamedTuple):

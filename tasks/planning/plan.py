@@ -176,8 +176,10 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     added = planner.finish().cases[len(plan.cases) :]
     plan.reserve = [replace(planned, need="refined") for planned in added if not planned.skip]
     # Some kernels alone make no step to aim at.
-    is_aimed = any(each.aim for each in asked) and not workload.kernels
-    return _aimed(plan, asked, listed, _Planner(workload, shape)) if is_aimed else plan
+    if not any(each.aim for each in asked) or workload.kernels:
+        return plan
+    published = set(publishable(store, shape.stack)["case_id"].to_pylist())
+    return _aimed(plan, asked, listed, published, _Planner(workload, shape))
 
 
 def _enough_for(need: DemandedCase, target: ClusterConfig) -> float | None:
@@ -205,14 +207,15 @@ def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -
         yield each
 
 
-def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], planner: "_Planner") -> Plan:
+def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], published: set[str], planner: "_Planner") -> Plan:
     """The plan with only the opening of each aim's curves, and the rest of them in its reserve.
 
     A case stays as it is if a suite has `listed` it, or if anything but an aim's curves asks for it. The others get the
-    coarsest precision, which a run narrows by their share of the step.
+    coarsest precision, which a run narrows by their share of the step. Those that have a `published` time join the
+    opening, whichever cluster took it, so that no old row is left between new ones.
     """
     possible = {planned.case.id for planned in plan.cases if not planned.skip}
-    fixed, opened = set(listed), set[str]()
+    fixed, opened = set(listed), set(published)
     for each in asked:
         others = {need.case.id for need in each.demand.needs}
         # The embedding's rows carry an engine's time outside its kernels, which no curve describes.

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 from opledger.core.finding import Finding
+from opledger.simulators.tensorcast.workloads.steps import Curve
 from opledger.storage.runs import manifests
 from opledger.tasks.planning.aim import Aim, Known, Outlook, opening
 from opledger.tasks.planning.held_out import priced_steps, step_errors
@@ -33,6 +34,9 @@ _OVERSHOOT = 0.7
 _TIGHTENING = 0.6
 # The most checks against the held-out steps. Another follows only if the last one's error fell below this part.
 _MOST_CHECKS, _PROGRESS = 3, 0.8
+# The least part of the held-out steps that gives an error. Those on measured rows need no measuring and have no error,
+# so the few that remain of a broken check would flatter the table.
+_ENOUGH_STEPS = 0.8
 # Under a budget, the most of the remaining time that is kept for the held-out steps.
 _KEPT_FOR_CHECKING = 1 / 3
 # The standard deviation of a case's log time from one attempt to the next, by a device's timer and by a wall clock.
@@ -89,10 +93,11 @@ class Aiming:
     def to_check(self, seconds_left: float) -> list[PlannedCase]:
         """The cases of held-out steps that have no time yet, for as many whole steps as the time left allows."""
         run, cases, affordable = self._run, dict[str, PlannedCase](), seconds_left * self._devices
+        times_us = self._times_us()
         for aim in filter(self._is_to_check, self._open_aims()):
-            precisions = aim.precisions(run.context.times)
+            precisions = aim.precisions(times_us)
             by_case = {each.case_id: aim.model.curves[each.curve].ids[0] for own in aim.model.held_out for each in own}
-            for step in priced_steps(aim.model, run.context.times, run.device_seconds()):
+            for step in priced_steps(aim.model, times_us, run.device_seconds()):
                 new = {each.case_id: each.seconds for each in step if self._is_untried(each.case_id)}
                 if (cost := sum(seconds for case_id, seconds in new.items() if case_id not in cases)) < affordable:
                     cases |= {each: run.held_out[each].within(precisions[by_case[each]]) for each in new}
@@ -132,6 +137,8 @@ class Aiming:
         state, limit = self._states[aim.name], "budget" if seconds_left < math.inf else "rounds"
         if any(case_id not in known.times_us for case_id in self._covering(aim, known)):
             return "uncovered"
+        if any(_lacks_an_end(curve, known) for curve in aim.model.curves):
+            return "incomplete"
         # A few steps can be right by luck, so the chooser's own estimate must agree with them.
         if state.mean is not None and max(state.mean, outlook.error) <= state.aim:
             return "reached"
@@ -157,7 +164,9 @@ class Aiming:
 
     def _wanted(self, aim: Aim, outlook: Outlook, known: Known, seconds_left: float) -> list[str]:
         if lacking := [case_id for case_id in self._covering(aim, known) if case_id in known.offered]:
-            return lacking
+            # The next size may fail too, and stepping down one size in each round would use the rounds up.
+            short = (curve for curve in aim.model.curves if not set(lacking).isdisjoint(curve.ids))
+            return [*lacking, *(case_id for curve in short for case_id in _beyond_its_times(curve, known))]
         target = self._target(self._states[aim.name])
         if outlook.error <= target:
             return []
@@ -183,18 +192,19 @@ class Aiming:
         run = self._run
         planned = (each.case.id for each in run.planned if each.need not in ("canary", "suspect"))
         has_news = any(case_id in aim.ids and run.recorded.get(case_id) == "ok" for case_id in planned)
-        return has_news or (aim.name, len(aim.ids)) not in self._stated_before
+        last = self._stated_before.get((aim.name, len(aim.ids)))
+        return has_news or not last or last.held_out_steps < len(aim.model.held_out)
 
     @cached_property
     def _stated_before(self) -> dict[tuple[str, int], StepError]:
-        """What the last run of each model found, if it checked any step, by the model's name and its grid's size."""
+        """What the last run of each model found, if it had no more to do, by the model's name and its grid's size."""
         stated: dict[tuple[str, int], StepError] = {}
         for directory, manifest in manifests(self._run.store):
             is_alike = all(manifest.get(key) == self._run.manifest[key] for key in ("stack", "cluster"))
             if is_alike and directory.id != self._run.id:
                 for name, own in manifest.get("step_error", {}).items():
                     stated[name, own["grid_cases"]] = StepError(**own)
-        return {key: last for key, last in stated.items() if last.stopped and last.mean is not None}
+        return {key: last for key, last in stated.items() if last.stopped in ("reached", "noise", "unchanged")}
 
     def _is_untried(self, case_id: str) -> bool:
         run = self._run
@@ -206,7 +216,15 @@ class Aiming:
         if not self._is_to_check(aim):
             return []
         true_us = {case_id: us for case_id, us in self._run.held_out_us.items() if us} | dict(known.times_us)
-        return step_errors(priced_steps(aim.model, known.times_us, known.seconds), true_us)
+        errors = step_errors(priced_steps(aim.model, known.times_us, known.seconds), true_us)
+        return errors if len(errors) >= _ENOUGH_STEPS * len(aim.model.held_out) else []
+
+    def _times_us(self) -> dict[str, float]:
+        """The times that the table will have. One by another method gives way to this run's, even where that failed."""
+        run = self._run
+        changed = (each.case.id for each in run.planned if each.need == "changed")
+        outdated = {case_id for case_id in changed if run.recorded.get(case_id) != "ok"}
+        return {case_id: us for case_id, us in run.context.times.items() if case_id not in outdated}
 
     def _known(self) -> Known:
         run = self._run
@@ -214,20 +232,33 @@ class Aiming:
         by_the_clock = any(attempts[0].timing == "wall_clock" for attempts in run.attempts.values() if attempts)
         by_the_clock |= any(history.method.timing == "wall_clock" for history in run.context.histories.values())
         noise = _WALL_CLOCK_NOISE if by_the_clock else _DEVICE_NOISE
-        return Known(run.context.times, run.device_seconds(), offered, run.earlier_us, noise, by_the_clock)
+        return Known(self._times_us(), run.device_seconds(), offered, run.earlier_us, noise, by_the_clock)
 
     def _save(self) -> None:
         self._run.note(step_error={name: asdict(state) for name, state in self._states.items()})
 
 
+def _lacks_an_end(curve: Curve, known: Known) -> bool:
+    return any(case_id not in known.times_us for case_id in opening(curve, set(curve.ids)))
+
+
+def _beyond_its_times(curve: Curve, known: Known) -> Iterator[str]:
+    """The cases on offer that lie below the smallest or above the largest measured size of a line."""
+    for line in curve.case_ids:
+        if timed := [at for at, case_id in enumerate(line) if case_id in known.times_us]:
+            outside = (*line[: timed[0]], *line[timed[-1] :])
+            yield from (case_id for case_id in outside if case_id and case_id in known.offered)
+
+
 # What a warning says for each reason to stop short of the aim.
 _ADVICE = {
     "uncovered": "the run ended before the ranges were covered; `--resume` goes on",
+    "incomplete": "cases of its opening gave no time, so some steps have no true answer; `--resume` tries them again",
     "budget": "the budget ran out; `--resume` goes on",
     "rounds": "the run took its most rounds; `--resume` goes on",
     "noise": "the rest is noise or lies between the grid's sizes, so more of its cases would not help",
     "unchanged": "an earlier run found so, and more of the grid's cases would not help",
-    "unmeasured": "the held-out steps gave no times",
+    "unmeasured": "too few of the held-out steps gave times",
 }
 
 

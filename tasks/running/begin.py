@@ -45,7 +45,7 @@ def begin(
     digest, interrupted = _digest(plan), list(interrupted_runs(store, stack))
     last = interrupted[-1] if interrupted else None
     wanted = resume or (job and last and _restarts(last, job, digest))
-    resumed = interrupted.pop() if last and wanted and _continues(last, site, workload, digest) else None
+    resumed = interrupted.pop() if last and wanted and _continues(last, site, workload, plan, digest) else None
     notes = {"job": job} if job else {}
     for run in interrupted:
         log.info("recording what the interrupted run %s had measured", run.id)
@@ -183,7 +183,7 @@ def _restarts(run: Run, job: str, digest: str) -> bool:
     return (run.manifest.get("job"), run.manifest["asked_for"]) == (job, digest) and age < _RESTARTED_WITHIN
 
 
-def _continues(run: Run, site: ProbedCluster, workload: Workload, digest: str) -> bool:
+def _continues(run: Run, site: ProbedCluster, workload: Workload, plan: Plan, digest: str) -> bool:
     """Whether an interrupted run is the one that is asked for now, under the conditions that it had."""
     now = conditions(site)
     # A job that is started again may get other cards and addresses, which show in its environment.
@@ -191,4 +191,8 @@ def _continues(run: Run, site: ProbedCluster, workload: Workload, digest: str) -
         now["provenance"]["environment"] = run.manifest["provenance"]["environment"]
     same_conditions = all(run.manifest[key] == value for key, value in now.items())
     same_devices = all(rank in site.slots for each in run.planned for rank in each.ranks)
-    return same_conditions and same_devices and (run.manifest["asked_for"] == digest or not workload.explicit)
+    # A model that the plan has without an aim asks for its full grid. A run of the full grid satisfies any aim.
+    aims = dict.fromkeys(plan.layouts, 0.0) | {aim.name: aim.step_error for aim in plan.aims}
+    same_aims = all(aims.get(aim.name, aim.step_error) == aim.step_error for aim in run.aims)
+    is_asked_for = run.manifest["asked_for"] == digest or not workload.explicit
+    return same_conditions and same_devices and same_aims and is_asked_for

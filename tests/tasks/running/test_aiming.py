@@ -137,9 +137,39 @@ def test_noise_does_not_make_a_run_measure_the_grid(cluster):
     assert stated["measured_cases"] < 0.6 * stated["grid_cases"]
 
 
-def test_the_next_size_takes_the_place_of_an_end_that_fails(cluster):
-    cluster.run(lambda case, *_: "out_of_memory" if is_widest_product(case) and size(case) == 2048 else smooth_us(case))
-    assert "1536,192;512,192" in set(cluster.ledger().query("status == 'ok'").input_shapes)
+def failing_from(tokens):
+    return lambda case, *_: "out_of_memory" if is_widest_product(case) and size(case) >= tokens else smooth_us(case)
+
+
+def test_one_round_finds_the_largest_size_that_works_and_the_aim_is_not_called_reached(cluster):
+    stated = cluster.run(failing_from(512)).step_error["chat"]
+    assert "384,192;512,192" in set(cluster.ledger().query("status == 'ok'").input_shapes)
+    assert (stated["reached"], stated["stopped"], stated["rounds"] <= 3) == (False, "incomplete", True)
+
+
+def test_rows_by_another_cluster_or_method_neither_stay_between_new_ones_nor_cover_an_end(cluster):
+    def reconfigure(old, new):
+        path = cluster.directory / "config.yaml"
+        path.write_text(path.read_text().replace(old, new))
+
+    cluster.run(with_a_cliff)
+    before = set(cluster.ledger().case_id)
+    reconfigure("test:", "other:")
+    assert before <= set(cluster.ledger(cluster.run(smooth_us)).case_id)
+
+    reconfigure("hot", "cold")
+    cluster.cache = "cold"
+    assert cluster.run(failing_from(2048)).step_error["chat"]["stopped"] == "incomplete"
+
+
+def test_a_check_that_loses_its_steps_states_no_error_and_is_repeated(cluster):
+    def wrong_off_the_grid(case, *_):
+        return "wrong" if case.kernel_type == "MatMulV2" and 3 * 2**20 % size(case) else smooth_us(case)
+
+    for incremental in (False, True):
+        summary = cluster.run(wrong_off_the_grid, incremental=incremental)
+        stated = summary.step_error["chat"]
+        assert (summary.ok, stated["mean"], stated["reached"], stated["stopped"]) == (False, None, False, "unmeasured")
 
 
 def test_a_second_workload_builds_on_the_rows_that_the_store_has(cluster):
@@ -177,11 +207,23 @@ def test_a_budget_that_ends_after_the_opening_leaves_the_ranges_covered_and_says
         return with_a_cliff(case)
 
     with patch("time.monotonic", lambda: clock[0]):
-        summary = cluster.run(ticking, until=clock[0] + 85)
+        summary = cluster.run(ticking, until=clock[0] + 88)
 
     sizes = widest_sizes(cluster)
     assert (sizes[0], sizes[-1], summary.cases.get("deferred")) == (1, 2048, None)
     assert "the budget ran out" in found(summary, "step-error")[0].message
+    assert cluster.run(with_a_cliff, resume=True).step_error["chat"]["held_out_steps"] == 6
+
+
+def test_resuming_with_another_aim_works_to_that_one(cluster):
+    def interrupted(case, *_):
+        if len(cluster.tried) == 5:
+            raise KeyboardInterrupt
+        return smooth_us(case)
+
+    with pytest.raises(KeyboardInterrupt):
+        cluster.run(interrupted)
+    assert configured(cluster, step_error=0.2).run(smooth_us, resume=True).step_error["chat"]["aim"] == 0.2
 
 
 def test_an_interrupted_run_resumes_to_the_cases_of_one_that_was_not(cluster):
