@@ -59,6 +59,7 @@ def test_the_other_cases_survive_in_a_whole_database(stricken):
     assert not [finding for finding in verify_tree(directory / "store") if finding.severity == "error"]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_an_interrupted_run_leaves_no_process_and_resumes_with_what_is_missing(prefect, opledger, tmp_path, ending):
     cluster = {"device": "cpu", "env": {"CUES": str(tmp_path)}}
