@@ -26,7 +26,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -113,7 +113,7 @@ def recorded(request: Request, site: ProbedCluster, exact: Sequence[PlannedCase]
             # With a deadline, however distant, the cases are measured in the plan's order.
             carry_out(run, site, math.inf, Steps(lambda *given: measure(workers, *given[:3], time.monotonic() + 1e6)))
             run.end("finished")
-        file.write_text(json.dumps({case_id: list(map(vars, own)) for case_id, own in run.attempts.items()}))
+        file.write_text(json.dumps({case_id: list(map(asdict, own)) for case_id, own in run.attempts.items()}))
     return {case_id: [Attempt(**each) for each in own] for case_id, own in json.loads(file.read_text()).items()}
 
 
