@@ -98,12 +98,13 @@ def _compute_query(database: CaptureDatabase, counters: bool) -> str:
     pmu = f"LEFT JOIN (SELECT globalTaskId AS task{averages} FROM TASK_PMU_INFO GROUP BY 1) AS pmu"
     # Each replay of a graph's kernel is a row of TASK, and all share one globalTaskId. Only the first row of
     # COMPUTE_TASK_INFO with that id is joined, because joining them all would count each replay several times.
+    # CROSS JOIN keeps TASK outermost. Left to itself, SQLite reads all of it again for each kernel.
     return f"""
         SELECT {", ".join(selected)}, TASK.deviceId AS device_id, TASK.streamId AS stream_id, TASK.taskId AS task_id,
                TASK.startNs AS start_ns, (TASK.endNs - TASK.startNs) / 1000.0 AS duration_us
         FROM TASK
-        JOIN (SELECT globalTaskId, MIN(rowid) AS first FROM COMPUTE_TASK_INFO GROUP BY 1) USING (globalTaskId)
-        JOIN COMPUTE_TASK_INFO ON COMPUTE_TASK_INFO.rowid = first
+        CROSS JOIN (SELECT globalTaskId, MIN(rowid) AS first FROM COMPUTE_TASK_INFO GROUP BY 1) USING (globalTaskId)
+        CROSS JOIN COMPUTE_TASK_INFO ON COMPUTE_TASK_INFO.rowid = first
         {f"{pmu} ON pmu.task = TASK.globalTaskId" if pivot else ""}
         WHERE {text["core_type"]} NOT IN {_NOT_KERNELS} OR {text["name"]} GLOB '*AivKernel'
     """

@@ -4,6 +4,7 @@ import pytest
 from synthetic_capture import HEADER, START_NS, Hcom, Kernel, Prof, edit, read_csv, write_csv
 
 from opledger.collectors.captures import sheets
+from opledger.collectors.captures.database import _compute_query, open_database
 from opledger.collectors.captures.kernels import COUNTERS, read_kernels
 from opledger.collectors.captures.layout import find_captures
 from opledger.core.errors import InputError
@@ -36,6 +37,19 @@ def test_replays_of_a_graph_in_the_database_count_once_each(tmp_path):
     for table in ("TASK", "COMPUTE_TASK_INFO", "TASK_PMU_INFO"):
         prof.sql(f"INSERT INTO {table} SELECT * FROM {table}")
     assert kernels(prof.database)["aiv_time(us)"].to_pylist() == [5.0, 5.0]
+
+
+@pytest.mark.parametrize("counters", [False, True])
+def test_a_database_of_four_times_the_kernels_takes_about_four_times_the_work(tmp_path, counters):
+    def instructions(count):
+        path, hundreds = Prof(tmp_path / f"PROF_{count}", [Kernel()] * count).database, []
+        with open_database(path) as database:
+            query = _compute_query(database, counters)
+            database.connection.set_progress_handler(lambda: hundreds.append(1), 100)
+            assert len(database.rows(query)) == count
+        return len(hundreds)
+
+    assert instructions(400) < 5 * instructions(100)
 
 
 def test_an_old_database_schema_is_read(prof):
