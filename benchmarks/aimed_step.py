@@ -50,6 +50,7 @@ from opledger.tasks.running.loop import Steps, carry_out
 from opledger.tasks.running.measure import measure
 from opledger.tasks.running.request import Request, conclude
 from opledger.tasks.running.run import Run
+from opledger.tasks.validating import predicted_models
 
 # What building, checking and warming up a case is taken to cost, in samples. It is charged whatever the precision.
 SETUP_SAMPLES = 5
@@ -67,7 +68,7 @@ def requested(options: argparse.Namespace, name: str, step_error: str) -> Reques
 
 
 def drawn_steps(request: Request, site: ProbedCluster, count: int, seed: int) -> list[Trace]:
-    (model,), draw = request.workload.models, random.Random(seed)
+    (model,), draw = predicted_models(request.workload), random.Random(seed)
     workload, layouts, wanted = model.workload, model.layouts(site.shape).simulated, []
     for number in range(count):
         context = draw.choice(workload.context.every)
@@ -79,9 +80,10 @@ def drawn_steps(request: Request, site: ProbedCluster, count: int, seed: int) ->
 
 def exact_cases(request: Request, site: ProbedCluster, steps: Sequence[Trace]) -> list[PlannedCase]:
     """The cases that the steps call, under the mapping of a stack that answers ranges."""
-    request.workload.traces = list(steps)
+    questions = request.workload.questions["tensorcast"]
+    questions.traces = list(steps)
     begin(request.store, site, request.workload, resume=False).close()
-    request.workload.models = []
+    questions.models = []
     called = (each for each in make_plan(request.workload, site.shape, request.store).cases if each.share)
     return [replace(each, share=None, precision=precision_of(each)) for each in called]
 
@@ -188,7 +190,7 @@ def main() -> None:
     options = arguments()
     options.directory.mkdir(parents=True, exist_ok=True)
     request = requested(options, "recording", options.step_error)
-    site, simulator = survey(request.target), request.workload.models[0].simulated.simulator
+    site, simulator = survey(request.target), predicted_models(request.workload)[0].simulated.simulator
     steps = drawn_steps(request, site, options.points, options.seed)
     exact = exact_cases(requested(options, "exact", "0"), site, steps)
     replay = replaying(recorded(request, site, exact, options.directory / "recording.json"))

@@ -1,4 +1,4 @@
-"""Commands on published databases: `publish`, `rollback`, `pull`, `mapping` and `verify`."""
+"""Commands on published databases: `publish`, `rollback`, `export`, `pull`, `mapping` and `verify`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +15,8 @@ from opledger.storage.location import store_at
 from opledger.storage.store import Store
 
 commands = typer.Typer()
+
+_SimulatorOption = Annotated[str | None, typer.Option(metavar="NAME", help=f"Whose files: {options.SIMULATOR_NAMES}.")]
 
 
 @commands.command()
@@ -129,19 +131,51 @@ def verify(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    simulator: _SimulatorOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find what would make the simulator misread a database, ours or not. With --model or --trace, ask it too."""
+    from opledger.simulators.registry import DATABASE, simulator_named
     from opledger.simulators.tensorcast.database.verify import verify_tree
 
-    findings = verify_tree(directory)
+    reader = simulator_named(simulator or DATABASE.name)
+    findings = verify_tree(directory) if reader is DATABASE else []
     settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    if not (config or model or trace or any(settings)):
+    if reader is DATABASE and not (config or model or trace or any(settings)):
         return report_findings(findings, as_json)
-    from opledger.tasks.running.audit import audit_database
+    from opledger.tasks.running.audit import audit_directory
 
-    ending = audit_database(directory, config, trace or (), options.model_choice(model, *settings))
-    report_findings([*findings, *ending.findings], as_json, ending.audit)
+    models = options.model_choice(model, *settings, simulators=[reader.name])
+    ending = audit_directory(directory, config, trace or (), models)
+    report_findings([*findings, *ending.findings], as_json, *ending.audits)
+
+
+@commands.command()
+def export(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write. Its other files stay.")],
+    simulator: _SimulatorOption = None,
+    stack: options.AnyStackOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a simulator's files from the ledger. --stack is needed if the store has several."""
+    from opledger.documents.paths import user_path
+    from opledger.simulators.registry import DATABASE, simulator_named
+    from opledger.tasks.publishing.export import export_to, only_stack
+
+    reader, opened, directory = simulator_named(simulator or DATABASE.name), store_at(store), user_path(directory)
+    chosen = only_stack(opened, stack)
+    written = export_to(directory, opened, chosen, reader)
+    if as_json:
+        about = {"simulator": reader.name, "stack": str(chosen), "directory": str(directory), **written.facts}
+        findings = [finding.to_json() for finding in written.findings]
+        print_json({"ok": True, **about, "files": list(written.files), "findings": findings})
+    else:
+        print_findings(written.findings, per_check=5)
+        out.print(f"{len(written.files)} files for {reader.title} in {directory}")
+        for name, value in written.facts.items():
+            if isinstance(value, str) or name == "models":
+                out.print(f"{name}: {value if isinstance(value, str) else ', '.join(value)}")
 
 
 @commands.command()
@@ -149,14 +183,15 @@ def pull(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty directory, or one pulled before.")],
     stack: StackOption,
     snapshot: Annotated[str | None, typer.Option(metavar="ID", help="Default: the current one.")] = None,
+    simulator: _SimulatorOption = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
-    """Copy a stack's database to this host, verified, and print the path for the simulator."""
+    """Copy a stack's database and exports to this host, verified, and print the path for the simulator."""
     from opledger.tasks.publishing import pull as pulling
 
     parsed = Stack.parse(stack)
-    pulled = pulling.pull(store, parsed, directory, snapshot)
+    pulled = pulling.pull(store, parsed, directory, snapshot, simulator)
     if as_json:
         print_json({"ok": True, "stack": str(parsed), **vars(pulled), "database": str(pulled.database)})
     else:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opledger.tasks.planning.models import ModelChoice
 
 DEFAULT_STORE = "./opledger-store"
+SIMULATOR_NAMES = "tensorcast (the default), aiconfigurator or frontier"
 _Value = TypeVar("_Value")
 
 StoreOption = Annotated[str, typer.Option("--store", metavar="DIR|URL", help="The store.")]
@@ -63,6 +64,10 @@ StepErrorOption = Annotated[
     str | None,
     typer.Option(metavar="FRACTION", help="Stop at this error of a model's step; 0 measures all sizes. Default: 3%."),
 ]
+SimulatorsOption = Annotated[
+    list[str] | None,
+    typer.Option("--simulator", metavar="NAME", help=f"Whose queries to answer: {SIMULATOR_NAMES}. May be repeated."),
+]
 EngineOption = Annotated[
     str | None,
     typer.Option(metavar="vllm", help="Use the engine that the cluster's `python` has, and its own kernels."),
@@ -85,12 +90,14 @@ def parsed(option: str, text: str | None, parse: Callable[[str], _Value]) -> _Va
         raise InputError(f"{option}: {error}") from None
 
 
-def model_choice(names: list[str] | None, *values: str | None, step_error: str | None = None) -> "ModelChoice":
+def model_choice(
+    names: list[str] | None, *values: str | None, step_error: str | None = None, simulators: list[str] | None = None
+) -> "ModelChoice":
     """`values` are those of the options above, from `--tp` to `--max-batched-tokens`."""
     from opledger.tasks.planning.models import ModelChoice
 
     given = dict(zip(_MODEL_KEYS, values, strict=True), step_error=step_error)
-    return ModelChoice(names or (), {key: value for key, value in given.items() if value is not None})
+    return ModelChoice(names or (), {key: value for key, value in given.items() if value is not None}, simulators or ())
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def print_findings(findings: Sequence[Finding], per_check: int | None = None) ->
 
 def print_audit(audit: dict[str, Any]) -> None:
     shares = (f"{share:.1%} {name.removesuffix('_share')}" for name, share in audit.items() if name.endswith("_share"))
-    out.print(f"audit of {audit['steps']} steps in TensorCast: {', '.join(shares)}")
+    out.print(f"audit of {audit['steps']} steps in {audit['simulator']}: {', '.join(shares)}")
 
 
 def print_step_error(name: str, error: dict[str, Any]) -> None:

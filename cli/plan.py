@@ -36,6 +36,7 @@ def plan(
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
     step_error: options.StepErrorOption = None,
+    simulator: options.SimulatorsOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
@@ -54,9 +55,8 @@ def plan(
     from opledger.tasks.running.estimate import device_seconds, left_out
     from opledger.tasks.running.request import Request
 
-    models = options.model_choice(
-        model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
-    )
+    sizes = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+    models = options.model_choice(model, *sizes, step_error=step_error, simulators=simulator)
     request = Request(
         store, config, cluster, stack, suite, trace, operator, budget, models=models, engine=engine, launch=launch
     )

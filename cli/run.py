@@ -32,6 +32,7 @@ def run(
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
     step_error: options.StepErrorOption = None,
+    simulator: options.SimulatorsOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
@@ -58,9 +59,8 @@ def run(
         from opledger.tasks.cluster.workers import HeadStart
         from opledger.tasks.running.request import Request
 
-        models = options.model_choice(
-            model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
-        )
+        sizes = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+        models = options.model_choice(model, *sizes, step_error=step_error, simulators=simulator)
         request = Request(
             store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
         )
@@ -96,9 +96,11 @@ def _print_summary(summary: "Summary", incremental: bool) -> None:
         out.print(f"already measured: {summary.already_measured}")
     for name, error in summary.step_error.items():
         print_step_error(name, error)
-    if summary.audit:
-        print_audit(summary.audit)
+    for audit in summary.audits:
+        print_audit(audit)
     out.print(f"run: {summary.run_id}\ndatabase: {summary.database or 'not published'}")
     if summary.optimiser:
         out.print("To find the best layout and batch, run this; add --tpot-limit MS or --ttft-limit MS for a limit:")
         out.print("\n".join(summary.optimiser))
+    for name, export in summary.exports.items():
+        out.print("\n".join([f"export for {name}: {export['directory']}", *export["commands"]]))

@@ -1,5 +1,6 @@
 """`opledger validate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -59,12 +60,15 @@ def validate(
     """Compare a database's prediction with the real engine's step, or its rows with a replay of a trace."""
     from opledger.documents.durations import seconds
     from opledger.documents.fractions import limit
+    from opledger.simulators.registry import DATABASE
     from opledger.tasks.running.request import Request
 
     allowed, furthest = options.parsed("--duration", duration, seconds), options.parsed("--tolerance", tolerance, limit)
     if (model or engine or launch) and (trace or suite):
         raise InputError("a trace is replayed without an engine; give --trace, or --model with --engine")
     models = options.model_choice(model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+    # It is the database that is validated, whichever simulators a workload is measured for.
+    models = replace(models, simulators=[DATABASE.name])
     request = Request(store, config, cluster, stack, suite, trace, models=models, engine=engine, launch=launch)
     if model or engine or (request.workload.models and request.target.cluster.engine):
         findings = _against_the_engine(request, database, allowed, furthest, as_json)
@@ -81,9 +85,9 @@ def _against_the_engine(
 ) -> list[Finding]:
     from opledger.tasks.cluster.survey import survey
     from opledger.tasks.comparing.engine_error import errors_of
-    from opledger.tasks.validating import validate_models
+    from opledger.tasks.validating import predicted_models, validate_models
 
-    models, settings = request.workload.models, request.target.validation
+    models, settings = predicted_models(request.workload), request.target.validation
     if not models:
         raise InputError("there is no model for the engine to run; name one with --model")
     if not request.target.cluster.engine:

@@ -3,9 +3,33 @@
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from opledger.core.stack import Stack
 
 MAX_RANKS = 2**20
 _MAX_AXES = 8
+# The share of a device's memory that one case may take.
+_USABLE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class ClusterShape:
+    """What planning needs to know about a cluster.
+
+    `ranks` are the positions on `grid` for which the cluster has a device. `memory_bytes` is one device's memory,
+    except that CPU ranks share their host's, `ranks_sharing_memory` at a time.
+    """
+
+    stack: Stack
+    grid: tuple[int, ...]
+    ranks: frozenset[int]
+    memory_bytes: float = math.inf
+    ranks_sharing_memory: int = 1
+
+    def usable_bytes(self, group_size: int) -> float:
+        """The memory that each rank of a group may take."""
+        return _USABLE_MEMORY * self.memory_bytes / min(group_size, self.ranks_sharing_memory)
 
 
 def require_bounded(grid: Sequence[int]) -> None:

@@ -75,6 +75,9 @@ class Sizes:
         ends = {size for span in self.spans for size in span}
         return [size for size in self.every if size in ends or size & (size - 1) == 0]
 
+    def __contains__(self, size: int) -> bool:
+        return any(low <= size <= high for low, high in self.spans)
+
     def __str__(self) -> str:
         return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in self.spans)
 
@@ -118,6 +121,7 @@ class ModelWorkload:
     """`directory` holds the model's config.json. A value of None is left to the model or to the optimiser's default.
 
     `step_error` is the mean relative error of the step's time at which measuring may stop. 0 asks for the full grid.
+    `simulators` are those whose queries are to be answered.
     """
 
     name: str
@@ -132,6 +136,7 @@ class ModelWorkload:
     quantization: Quantization | None
     max_batched_tokens: int | None
     step_error: float = 0.0
+    simulators: tuple[str, ...] = ()
 
     @property
     def is_aimed(self) -> bool:

@@ -65,6 +65,7 @@ class WorkloadSettings(Schema):
     max_batched_tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
     # 1 would be 100%, and is mostly 1% without its sign.
     step_error: Annotated[Fraction, Field(lt=1)] = 0.03
+    simulator: Annotated[list[str], BeforeValidator(lambda value: _text(value).split(",") if value else [])] = []
 
     @model_validator(mode="after")
     def _prompts_fit(self) -> "WorkloadSettings":
@@ -97,4 +98,4 @@ class WorkloadSettings(Schema):
     def workload(self, name: str) -> ModelWorkload:
         sizes = (self.tp, self.dp, self.ep, self.mtp, self.batch, self.context)
         others = (tuple(self.phase), self.quantization, self.max_batched_tokens, self.step_error)
-        return ModelWorkload(name, user_path(self.model), *sizes, *others)
+        return ModelWorkload(name, user_path(self.model), *sizes, *others, tuple(self.simulator))

@@ -6,7 +6,7 @@ from prefect import flow
 
 from opledger.tasks import prefect_tasks as tasks
 from opledger.tasks.cluster.workers import ClusterWorkers, HeadStart
-from opledger.tasks.running.audit import audit_seconds, measured_layouts, optimiser_commands, steps_to_audit, will_audit
+from opledger.tasks.running.audit import add_commands, measured_layouts, prepare_audit
 from opledger.tasks.running.loop import carry_out
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment
@@ -23,17 +23,17 @@ def _collect(request: Request, workers: ClusterWorkers, resume: bool, publish: b
     site = workers.site
     with closing(tasks.plan(request.store, site, request.workload, resume, request.incremental, request.job)) as run:
         # The audit's steps are simulated first, so that they count against the budget and disturb no timing.
-        auditing = publish and will_audit(request.target, request.workload)
-        steps = steps_to_audit(request.workload, measured_layouts(run.manifest)) if auditing else []
-        until = last_moment(run, site, request.started, request.until) - audit_seconds(steps)
+        layouts = measured_layouts(run.manifest)
+        audit_seconds = prepare_audit(request.workload, layouts) if publish else 0.0
+        until = last_moment(run, site, request.started, request.until) - audit_seconds
         carry_out(run, site, until, tasks.shard_steps(workers))
         run.directory.add_findings(workers.finish())
         if not publish and request.target.validation.nightly:
             tasks.time_engine(run, site, request.workload)
         publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None
-        if auditing and publication and run.stack in publication.rows:
-            ending = tasks.audit(request.store, run.stack, request.target, request.workload, steps)
-            ending.optimiser.extend(optimiser_commands(request.store, site.shape, request.workload))
+        if request.workload.simulators and publication and run.stack in publication.rows:
+            ending = tasks.audit(request.store, run.stack, request.workload, layouts)
+            add_commands(ending, request.store, site.shape, request.workload)
         return conclude(run, publication, site.findings, ending)
 
 

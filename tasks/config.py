@@ -23,6 +23,7 @@ from opledger.documents.fractions import Fraction, Limit, PositiveFraction
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, Key, OneOrMore, Schema, suggest
 from opledger.documents.workloads import WorkloadSettings
+from opledger.simulators.common.interface import Installation
 
 
 def _stack_name(text: str) -> str:
@@ -151,11 +152,16 @@ class HostEntry(Schema):
     address: str | None = None
 
 
-class TensorCast(Schema):
-    """The `tensorcast` key: a checkout of msmodeling, and the interpreter that runs it."""
+class Package(Schema):
+    """The key of a simulator that is installed as a package: the interpreter that has it."""
+
+    python: str | None = None
+
+
+class Checkout(Package):
+    """The key of a simulator that runs from its source: a checkout of that, and the interpreter that runs it."""
 
     path: str | None = None
-    python: str | None = None
 
 
 class Cluster(Environment):
@@ -205,7 +211,9 @@ class Config(Schema):
     suites: OneOrMore[str] = []
     traces: OneOrMore[str] = []
     workloads: dict[str, WorkloadSettings] = {}
-    tensorcast: TensorCast = TensorCast()
+    tensorcast: Checkout = Checkout()
+    aiconfigurator: Package = Package()
+    frontier: Checkout = Checkout()
     measure: Measuring = Measuring()
     history: HistorySettings = HistorySettings()
     validation: Validating = Validating()
@@ -225,7 +233,8 @@ class ClusterConfig:
     document: Document | None = None
     # Every workload of the configuration, by name. `cluster.workloads` names those that this cluster measures.
     workloads: Mapping[str, WorkloadSettings] = field(default_factory=dict)
-    tensorcast: TensorCast = field(default_factory=TensorCast)
+    # Where the simulators are, by their names.
+    installations: Mapping[str, Installation] = field(default_factory=dict)
     validation: Validating = field(default_factory=Validating)
     # On node 0 of a scheduler's job, the other nodes. They take the place of `cluster.hosts`.
     nodes: Sequence[Member] | None = None
@@ -343,11 +352,15 @@ def _target(config: Config, name: str, environment: Environment, document: Docum
         key: each.model_copy(update={"model": str(base / user_path(each.model))})
         for key, each in config.workloads.items()
     }
-    checkout = config.tensorcast.path and str(base / user_path(config.tensorcast.path))
-    simulator = TensorCast(path=checkout, python=_program(base, config.tensorcast.python))
+    installations = {
+        key: Installation(path and str(base / user_path(path)), _program(base, each.python))
+        for key, each in config
+        if isinstance(each, Package)
+        for path in [getattr(each, "path", None)]
+    }
     complete = cluster.model_copy(update=filled)
     target = ClusterConfig(
-        name, complete, config.keep, config.history, document, workloads, simulator, config.validation
+        name, complete, config.keep, config.history, document, workloads, installations, config.validation
     )
     for unknown in (each for each in cluster.workloads or () if each not in workloads):
         remedy = suggest(unknown, workloads) if workloads else "describe it under `workloads` at the top"

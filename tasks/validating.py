@@ -11,13 +11,14 @@ from typing import Any
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
+from opledger.simulators.tensorcast.questions import TensorCastQuestions
+from opledger.simulators.tensorcast.workloads.model import Model
 from opledger.storage import validations
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.comparing.engine_error import Comparison, compare, database_of, results_of
 from opledger.tasks.comparing.engine_steps import RealStep, conditions_of, served_layouts, time_steps
 from opledger.tasks.config import ClusterConfig
-from opledger.tasks.planning.models import Model
 from opledger.tasks.planning.plan import Workload
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run
@@ -34,6 +35,13 @@ class EngineValidation:
     comparisons: list[Comparison]
     findings: list[Finding]
     run_id: str | None
+
+
+def predicted_models(workload: Workload) -> Sequence[Model]:
+    """The models that are measured for TensorCast, whose prediction from the database is what is validated."""
+    return [
+        model for each in workload.questions.values() if isinstance(each, TensorCastQuestions) for model in each.models
+    ]
 
 
 def validate_models(
@@ -54,10 +62,10 @@ def validate_models(
 def time_for_night(run: Run, site: ProbedCluster, workload: Workload) -> None:
     """Times the engine, if the cluster has one and models. A failure is an error of the run, and costs it no row."""
     settings, findings = site.target.validation, list[Finding]()
-    if not (site.target.cluster.engine and workload.models):
+    if not (site.target.cluster.engine and (models := predicted_models(workload))):
         return
     try:
-        steps = list(map(asdict, time_steps(site, workload.models, settings.duration, findings)))
+        steps = list(map(asdict, time_steps(site, models, settings.duration, findings)))
         run.directory.update_manifest(**{_STEPS: {"conditions": conditions_of(site), "steps": steps}})
     except OpledgerError as error:
         findings.append(Finding("engine-error", "error", f"the database was not validated: {error}", str(run.stack)))
@@ -71,7 +79,7 @@ def judge_night(store: Store, target: ClusterConfig, manifest: Mapping[str, Any]
     stack, steps = Stack.parse(manifest["stack"]), list(map(RealStep.from_json, manifest[_STEPS]["steps"]))
     conditions = manifest[_STEPS]["conditions"] | {"tolerance": target.validation.tolerance}
     try:
-        models = Workload(target, (), (), ()).models
+        models = predicted_models(Workload(target, (), (), ()))
         return _judged(store, stack, store.database / str(stack), models, steps, conditions, []).findings
     except OpledgerError as error:
         return [Finding("engine-error", "error", f"the database was not validated: {error}", str(stack))]

@@ -11,6 +11,7 @@ from opledger.collectors.engines.vllm_api import Workbench
 from opledger.collectors.operators import Call, Case
 from opledger.collectors.operators.builtin.attention.fused import KEY_ROPE, paged_requests
 from opledger.collectors.operators.builtin.norm import EPSILON
+from opledger.collectors.operators.builtin.projection import projected
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def _add_norm(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
     return LayerCall(lambda: layer(x, residual), [residual, x], lambda result: (result[0], None, result[1]))
 
 
+def _normed_projection(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
+    x, weight, *gammas = tensors
+    linear, (query_norm, key_norm) = bench.linear(weight, None), (bench.norm(gamma, EPSILON) for gamma in gammas)
+    return LayerCall(projected(case, x, lambda x: linear(x)[0], query_norm, key_norm), [x])
+
+
 def _swiglu(bench: Workbench, case: Case, tensors: list[Any]) -> LayerCall:
     (x,) = tensors
     layer = bench.swiglu(x)
@@ -106,6 +113,7 @@ _BUILDERS: dict[str, Callable[[Workbench, Case, list[Any]], LayerCall]] = {
     "FusedInferAttentionScore": _attention,
     "FusedMoE": _experts,
     "GatherV2": _embedding,
+    "QkvProjectionNorm": _normed_projection,
     "RmsNorm": _norm,
     "SwiGlu": _swiglu,
 }

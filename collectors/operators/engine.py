@@ -20,7 +20,7 @@ OVERHEADS = (STEP_OVERHEAD, LAYER_OVERHEAD)
 ENGINE_KERNELS = frozenset(
     {
         *("MatMulV2", "MatMulV3", "MatMulCommon", "GatherV2", "SwiGlu", "FusedMoE", "FusedInferAttentionScore"),
-        *("RmsNorm", "AddRmsNorm", "AddRmsNormBias", "_triton_rope", "ApplyRotaryPosEmb"),
+        *("RmsNorm", "AddRmsNorm", "AddRmsNormBias", "_triton_rope", "ApplyRotaryPosEmb", "QkvProjectionNorm"),
         *("hcom_allReduce_", "hcom_allGather_", "hcom_reduceScatter_"),
         *OVERHEADS,
     }

@@ -13,31 +13,10 @@ from opledger.core.finding import Finding
 from opledger.core.hardware import Peak, declared_peak, expansion_mode, grid_conflict, grid_of, hardware_named
 from opledger.core.measurement import Provenance
 from opledger.core.stack import Stack
+from opledger.core.topology import ClusterShape
 from opledger.tasks.cluster.hosts import Facts, host_doubts, hosts_of, located
 from opledger.tasks.cluster.stacks import agreed_stack, stack_doubts
 from opledger.tasks.config import ClusterConfig
-
-# The share of a device's memory that one case may take.
-_USABLE_MEMORY = 0.8
-
-
-@dataclass(frozen=True)
-class ClusterShape:
-    """What planning needs to know about a cluster.
-
-    `ranks` are the positions on `grid` for which the cluster has a device. `memory_bytes` is one device's memory,
-    except that CPU ranks share their host's, `ranks_sharing_memory` at a time.
-    """
-
-    stack: Stack
-    grid: tuple[int, ...]
-    ranks: frozenset[int]
-    memory_bytes: float = math.inf
-    ranks_sharing_memory: int = 1
-
-    def usable_bytes(self, group_size: int) -> float:
-        """The memory that each rank of a group may take."""
-        return _USABLE_MEMORY * self.memory_bytes / min(group_size, self.ranks_sharing_memory)
 
 
 @dataclass

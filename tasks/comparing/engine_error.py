@@ -15,9 +15,9 @@ from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.workloads.model import Model
 from opledger.simulators.tensorcast.workloads.prediction import Prediction, predictions
 from opledger.tasks.comparing.engine_steps import RealStep
-from opledger.tasks.planning.models import Model
 
 # An engine's steps get a warning if their interquartile range exceeds this fraction of their median.
 _NOISY_SPREAD = 0.1

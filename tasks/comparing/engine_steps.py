@@ -16,11 +16,11 @@ from opledger.core.case import Case
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.statistics import Statistics
-from opledger.core.topology import nearest_group
+from opledger.core.topology import ClusterShape, nearest_group
 from opledger.core.workload import Layout, ModelWorkload, Point
+from opledger.simulators.tensorcast.workloads.model import Model
 from opledger.tasks.cluster.devices import occupy, worker_settings
-from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
-from opledger.tasks.planning.models import Model
+from opledger.tasks.cluster.survey import ProbedCluster
 
 log = logging.getLogger(__name__)
 

@@ -18,12 +18,13 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.statistics import Statistics
-from opledger.core.topology import group_for, nearest_group
+from opledger.core.topology import ClusterShape, group_for, nearest_group
+from opledger.simulators.common.demand import Unsupported
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
-from opledger.simulators.tensorcast.traces import Trace, Unanswerable, Unsupported, cases_of
+from opledger.simulators.tensorcast.traces import Trace, Unanswerable, cases_of
 from opledger.tasks.cluster.devices import occupy, worker_settings
-from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
+from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.comparing.engine_error import database_of
 from opledger.tasks.planning.plan import Workload
 

@@ -165,10 +165,10 @@ def audit_collection(setup: Setup, store: Store, collection: Collection) -> Coll
     manifest = directory.read("manifest")
     ending = audit_configured(store, Stack.parse(collection.stack), target, measured_layouts(manifest))
     ending.findings.extend(judge_night(store, target, manifest))
-    if not (ending.audit or ending.findings):
+    if not (ending.audits or ending.findings):
         return collection
     directory.add_findings(ending.findings)
-    directory.update_manifest(audit=ending.audit)
+    directory.update_manifest(**ending.about_audits)
     store.share()
     wrong = (f"{each.place}: {each.message}" for each in ending.findings if each.severity == "error")
     return replace(collection, fault=next(wrong, ""), findings=[*collection.findings, *ending.findings])

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opledger.simulators.tensorcast.matching.padding import padded_sizes
-from opledger.simulators.tensorcast.workloads.steps import Curve, Floats, StepModel
+from opledger.simulators.common.steps import Curve, Floats, StepModel
 from opledger.tasks.planning.gaps import Line, Split
 
 # A kernel with at least this share of some step is measured to the configured precision, and in every repeat.
@@ -72,7 +71,7 @@ def opening(curve: Curve, possible: Collection[str]) -> list[str]:
     for line in reversed(lines):
         if max(line) > reach or line is lines[0]:
             sizes = {min(line), max(line), *(size for size in curve.irregular if size in line)}
-            sizes |= {padded for size in sizes for padded in padded_sizes(size) if curve.rule == "padded"}
+            sizes |= {padded for size in sizes for padded in curve.padded(size)}
             chosen += (line[size] for size in sorted(sizes) if size in line)
         reach = max(reach, *line)
     return chosen
@@ -195,7 +194,7 @@ class Outlook:
         offered = np.array([[case_id in self._known.offered for case_id in line] for line in curve.case_ids])
         if curve.rule == "padded":
             lacking = {size for size, us in zip(curve.sizes, times[0], strict=True) if not us > 0}
-            offered &= np.array([lacking.isdisjoint(padded_sizes(size)) for size in curve.sizes])
+            offered &= np.array([lacking.isdisjoint(curve.padded(size)) for size in curve.sizes])
         return offered
 
     def _on_sizes(self, index: int, sizes: Sequence[int]) -> Floats:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opledger.simulators.tensorcast.workloads.steps import Floats, Rule, fitted_line
+from opledger.simulators.common.steps import Floats, Rule, fitted_line
 
 # The roughness assumed before anything is known: a standard deviation of log time over one doubling of the size.
 _ROUGHNESS = 0.07

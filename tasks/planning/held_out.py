@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opledger.simulators.tensorcast.workloads.steps import StepModel
+from opledger.simulators.common.steps import StepModel
 
 # The share of a held-out step's time that is checked, largest calls first. The rest is taken to be as far off.
 _CHECKED_SHARE = 0.8

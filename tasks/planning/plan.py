@@ -8,31 +8,22 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
-from opledger.collectors.operators.catalogue import Catalogue, load_catalogue, served_by_plugins
-from opledger.collectors.operators.engine import ENGINE_KERNELS, STEP_OVERHEAD
-from opledger.core.case import CASE_COLUMNS, Case
+from opledger.collectors.operators.catalogue import Catalogue, load_catalogue
+from opledger.core.case import Case
 from opledger.core.collective import KERNEL_TYPES, Collective, is_collective
-from opledger.core.errors import InvalidCase
+from opledger.core.errors import InputError, InvalidCase
 from opledger.core.finding import Finding
 from opledger.core.hardware import generations
-from opledger.core.stack import Stack
-from opledger.core.topology import group_for, group_sizes, nearest_group
+from opledger.core.topology import ClusterShape, group_for, group_sizes, nearest_group
 from opledger.core.workload import Layout
-from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
-from opledger.simulators.tensorcast.database.overheads import CARRIERS
-from opledger.simulators.tensorcast.database.writer import measuring_mapping
-from opledger.simulators.tensorcast.mapping.generate import ENGINE_RULES
-from opledger.simulators.tensorcast.mapping.rules.user import overridden_ops
-from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Unsupported, demand_of, read_trace
-from opledger.simulators.tensorcast.workloads.overheads import requests_in, requests_like, with_overhead_cases
-from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
+from opledger.simulators.common.demand import Demand, DemandedCase, Unsupported
+from opledger.simulators.common.interface import Asked, Questions, Setting
+from opledger.simulators.registry import DATABASE, SIMULATORS
 from opledger.storage.methods import publishable
 from opledger.storage.store import Store
-from opledger.tasks.cluster.survey import ClusterShape
 from opledger.tasks.config import ClusterConfig
 from opledger.tasks.planning.aim import COARSEST, Aim, opening
-from opledger.tasks.planning.models import Asked, Model, ModelChoice
-from opledger.tasks.planning.remeasure import database_cases
+from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.suite import CollectiveSweep, Suite, family_of, kernel_named
 from opledger.tasks.planning.sweeps import Family
 
@@ -120,30 +111,50 @@ class Workload:
         operators: Sequence[str],
         models: ModelChoice | None = None,
     ) -> None:
-        workloads = models.workloads(target) if models else []
+        models = models or ModelChoice()
+        workloads = models.workloads(target)
         self.target = target
         self.explicit = bool(suites or traces or operators or workloads)
         if not (suites or traces or workloads):
             suites, traces = target.cluster.suites or [], target.cluster.traces or []
-            workloads = ModelChoice(target.cluster.workloads or ()).workloads(target)
+            workloads = replace(models, names=target.cluster.workloads or ()).workloads(target)
+        for name in set(models.named) - {DATABASE.name} if not workloads else ():
+            raise InputError(f"{SIMULATORS[name].title} asks only about a model; give --model too")
         self.suites = [Suite.load(name) for name in suites or ([] if traces or workloads else ["quick"])]
         self.plugins = list(dict.fromkeys(plugin for suite in self.suites for plugin in suite.plugins))
         self.catalogue: Catalogue = load_catalogue(self.plugins)
-        self.served = served_by_plugins(self.catalogue)
         swept = (trace for suite in self.suites for trace in suite.traces(self.catalogue))
-        self.traces = [*map(read_trace, traces), *swept]
+        self.traces = [*map(DATABASE.read_trace, traces), *swept]
         self.operator_cases = [case for suite in self.suites for case in suite.operator_cases(self.catalogue)]
         names = {name: name for name in (*self.catalogue, *KERNEL_TYPES.values())} | KERNEL_TYPES
         self.kernels = {names[kernel_named(name, names)] for name in operators}
-        self.models = Model.load_all(target, workloads)
+        self.models = workloads
+        # What each simulator asks. The database's comes first, and is here even if it has no model and no trace.
+        self.questions: dict[str, Questions] = {}
+        for name, simulator in SIMULATORS.items():
+            own, where = [each for each in workloads if name in each.simulators], target.installations[name]
+            if simulator is DATABASE:
+                self.questions[name] = DATABASE.questions(where, self.catalogue, own, self.traces)
+            elif own:
+                self.questions[name] = simulator.questions(where, self.catalogue, own)
+
+    @property
+    def simulators(self) -> list[str]:
+        """The simulators whose queries are answered."""
+        asking = {name for each in self.models for name in each.simulators} | (
+            {DATABASE.name} if self.traces else set()
+        )
+        return [name for name in self.questions if name in asking]
+
+    def setting(self, store: Store, shape: ClusterShape) -> Setting:
+        return Setting(store, shape, self.target.launching(shape.stack.kind))
 
 
 def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     """The workload's cases on this cluster. Those of models and traces come first, by their share of model time."""
-    planner, free_share, mapping, asked = _Planner(workload, shape), None, None, []
-    if workload.traces or workload.models:
-        mapping = _mapping_after_run(workload, shape.stack, store)
-        asked = list(_demands(workload, shape, mapping))
+    planner, free_share, setting = _Planner(workload, shape), None, workload.setting(store, shape)
+    by_simulator = {name: _demands(workload, name, setting) for name in workload.simulators}
+    if asked := [each for own in by_simulator.values() for each in own]:
         demand = Demand.merged([each.demand for each in asked])
         free_share = demand.free_share
         for need in demand.needs:
@@ -156,15 +167,17 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
         for case in planner.collective_cases(suite):
             planner.add(case)
         for database in suite.content.databases:
-            cases, refused = database_cases(suite.beside(database), workload.catalogue, store, shape)
+            cases, refused = DATABASE.cases_in(suite.beside(database), workload.catalogue, setting)
             for case in cases:
                 planner.add(case)
             for kernel, reason in refused:
                 planner.refuse(kernel, reason)
     plan = replace(planner.finish(), free_share=free_share)
-    plan.layouts = {model.workload.name: model.layouts(shape).simulated for model in workload.models}
-    if mapping:
-        plan.findings = list(_shadows(plan, mapping, workload.catalogue, store, shape.stack))
+    cases = [planned.case for planned in plan.cases]
+    for name, own in by_simulator.items():
+        questions, called = workload.questions[name], {n.case for each in own for n in each.demand.needs if n.share}
+        plan.layouts = {model: list(layouts) for model, layouts in questions.layouts(shape).items()} | plan.layouts
+        plan.findings += questions.doubts(setting, [case for case in cases if case in called], cases)
     if shape.stack.kind == "npu":
         plan.findings += _beyond_limits(plan, workload.catalogue)
     listed = set(planner.listed)
@@ -176,7 +189,7 @@ def make_plan(workload: Workload, shape: ClusterShape, store: Store) -> Plan:
     added = planner.finish().cases[len(plan.cases) :]
     plan.reserve = [replace(planned, need="refined") for planned in added if not planned.skip]
     # Some kernels alone make no step to aim at.
-    if not any(each.aim for each in asked) or workload.kernels:
+    if not any(each.steps for each in asked) or workload.kernels:
         return plan
     published = set(publishable(store, shape.stack)["case_id"].to_pylist())
     return _aimed(plan, asked, listed, published, _Planner(workload, shape))
@@ -194,17 +207,14 @@ def _enough_for(need: DemandedCase, target: ClusterConfig) -> float | None:
     return target.cluster.measure.precision * math.sqrt(_MAJOR_SHARE / max(need.largest_share, _LEAST_SHARE))
 
 
-def _demands(workload: Workload, shape: ClusterShape, mapping: dict[str, Any]) -> Iterator[Asked]:
-    """Each model's demand, and that of the traces. With an engine they include its time outside kernels."""
-    catalogue, launching = workload.catalogue, workload.target.launching(shape.stack.kind)
-    asked = [(model.demand(shape, mapping, catalogue), requests_in(model.workload)) for model in workload.models]
-    if traces := workload.traces:
-        demand = demand_of(traces, mapping, catalogue, shape.stack.kind, shape.grid)
-        asked.append((Asked(demand), requests_like(traces)))
-    for each, requests in asked:
-        if launching.engine:
-            each = replace(each, demand=with_overhead_cases(each.demand, requests, launching.launch, catalogue))
-        yield each
+def _demands(workload: Workload, simulator: str, setting: Setting) -> list[Asked]:
+    """One simulator's demands. Their rows all reach the database, which may need others beside them."""
+    demands = workload.questions[simulator].demands(setting)
+    for needs in (each.demand.needs for each in demands if simulator != DATABASE.name):
+        cases = dict.fromkeys(need.case for need in needs)
+        beside = dict.fromkeys(DATABASE.companions(cases, workload.catalogue, setting))
+        needs += (DemandedCase(case, 0, 0.0, (), 0.0) for case in beside if case not in cases)
+    return demands
 
 
 def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], published: set[str], planner: "_Planner") -> Plan:
@@ -218,10 +228,8 @@ def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], published: set[
     fixed, opened = set(listed), set(published)
     for each in asked:
         others = {need.case.id for need in each.demand.needs}
-        # The embedding's rows carry an engine's time outside its kernels, which no curve describes.
-        carries = any(need.case.kernel_type == STEP_OVERHEAD for need in each.demand.needs)
-        for curve in each.aim.model.curves if each.aim else ():
-            if not (carries and curve.kernel == CARRIERS[STEP_OVERHEAD]):
+        for curve in each.steps.curves if each.steps else ():
+            if curve.kernel not in each.whole:
                 opened.update(opening(curve, possible))
                 others.difference_update(curve.ids)
         fixed |= others
@@ -236,7 +244,7 @@ def _aimed(plan: Plan, asked: Sequence[Asked], listed: set[str], published: set[
         else:
             reserve.append(replace(planned, precision=COARSEST, need="refined"))
     held_out = [replace(planned, precision=COARSEST) for planned in planner.finish().cases if not planned.skip]
-    aims = [each.aim for each in asked if each.aim]
+    aims = [Aim(each.aimed.name, each.aimed.step_error, each.steps) for each in asked if each.aimed and each.steps]
     return replace(plan, cases=cases, reserve=[*reserve, *plan.reserve], aims=aims, held_out=held_out)
 
 
@@ -247,38 +255,6 @@ def _beyond_limits(plan: Plan, catalogue: Catalogue) -> Iterator[Finding]:
         if limit:
             message = f"{count} cases may fail: on Ascend this kernel is documented to take only {limit}"
             yield Finding("ascend-limit", "warning", message, kernel)
-
-
-def _shadows(
-    plan: Plan, mapping: dict[str, Any], catalogue: Catalogue, store: Store, stack: Stack
-) -> Iterator[Finding]:
-    """Holds the cases that the simulator will ask for against the plan's others, and against those measured before."""
-    rows = publishable(store, stack).select([*CASE_COLUMNS, "source"])
-    earlier = (Case.from_json(row) for row in rows.to_pylist() if row["source"] == "microbench")
-    asked = [planned.case for planned in plan.cases if planned.share]
-    others = [*(planned.case for planned in plan.cases), *earlier]
-    return shadow_findings(asked, others, foreign_kernels(mapping, rows), mapping, catalogue)
-
-
-def _mapping_after_run(workload: Workload, stack: Stack, store: Store) -> dict[str, Any]:
-    """The mapping that will be published once the plugins' kernels have good times. The user's overrides still win."""
-    mapping = measuring_mapping(store, stack, bool(workload.models), _engine_kernels(workload))
-    entries, overridden = mapping["operator_mappings"], overridden_ops(store.rules(stack))
-    for op, kernel in workload.served.items():
-        operator = workload.catalogue[kernel]
-        # A kernel that this device cannot time will never take a mapped operator over.
-        timed = stack.kind == "npu" or not (operator.ascend_only or operator.runs_dry)
-        if op not in overridden and (timed or op not in entries):
-            entries[op] = {"kernel_type": kernel}
-    return mapping
-
-
-def _engine_kernels(workload: Workload) -> frozenset[str]:
-    """The kernels that the run measures through an engine. Only unquantised experts give it a whole layer of them."""
-    experts = any(model.simulated.experts and model.simulated.quantization == "none" for model in workload.models)
-    experts |= any(call.name == "grouped_matmul_swiglu" for trace in workload.traces for call in trace.calls)
-    kernels = ENGINE_KERNELS if experts else ENGINE_KERNELS - {ENGINE_RULES["engine-experts"]}
-    return kernels if workload.target.cluster.engine else frozenset()
 
 
 class _Planner:

@@ -21,7 +21,7 @@ from opledger.core.tensors import dtype_name, parse_specs
 from opledger.core.topology import MAX_RANKS
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema, suggest
-from opledger.simulators.tensorcast.traces import Trace, read_trace, resized
+from opledger.simulators.registry import DATABASE
 from opledger.tasks.config import is_suite_path
 from opledger.tasks.planning.sweeps import Family, candidate_positions, sizes_of
 
@@ -196,12 +196,12 @@ class Suite:
             plugins.append(str(path.resolve()) if name.endswith(".py") or path.is_file() else name)
         return plugins
 
-    def traces(self, catalogue: Catalogue | None = None) -> Iterator[Trace]:
+    def traces(self, catalogue: Catalogue | None = None) -> Iterator[Any]:
         for entry in self.content.traces:
-            trace = read_trace(self.beside(entry.trace))
+            trace = DATABASE.read_trace(self.beside(entry.trace))
             sizes: list[Sequence[int | None]] = [entry.tokens, entry.contexts]
             for tokens, context in itertools.product(*(each or [None] for each in sizes)):
-                yield resized(trace, tokens, context, catalogue)
+                yield DATABASE.resized(trace, tokens, context, catalogue)
 
     def operator_cases(self, catalogue: Catalogue) -> Iterator[Case]:
         for index, entry in enumerate(self.content.operators):

@@ -1,4 +1,4 @@
-"""Giving a simulator's host one stack's database, without the ledger."""
+"""Giving a simulator's host one stack's database and exports, without the ledger."""
 
 import json
 import logging
@@ -7,12 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from opledger.core.errors import InputError
 from opledger.core.stack import Stack
 from opledger.documents.paths import user_path
-from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.registry import DATABASE, simulator_named
 from opledger.storage import snapshots
 from opledger.storage.files import locked, replacing
 from opledger.storage.location import checked_location, is_url, store_at
@@ -34,9 +32,12 @@ class Pulled:
     changed: bool
 
 
-def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None) -> Pulled:
+def pull(
+    store: str, stack: Stack, directory: Path, snapshot: str | None = None, simulator: str | None = None
+) -> Pulled:
     """Makes `directory` a link to a verified copy, which lies in a hidden directory beside it."""
-    directory = user_path(directory).absolute()
+    reader, directory = simulator_named(simulator or DATABASE.name), user_path(directory).absolute()
+    folder = str(stack) if reader is DATABASE else f"{stack}/{reader.name}"
     copies = directory.parent / f".{directory.name}.opledger"
     _require_ours(directory, copies, stack)
     location = checked_location(store)
@@ -49,11 +50,17 @@ def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None)
     name = snapshot or current
     listed = snapshots.listed_files(source, name)
     _require_stack(stack, name, listed)
+    if not any(file.startswith(f"{folder}/") for file in listed):
+        raise InputError(
+            f"snapshot {name} has no export of {stack} for {reader.title}; "
+            f"`opledger run --model DIR --simulator {reader.name}` measures for it, and publishes one"
+        )
 
     with locked(copies / ".lock"):
         _require_ours(directory, copies, stack)
         target, previous = copies / name, directory.readlink().parent.name if directory.is_symlink() else None
-        changed = previous != name or bool(snapshots.altered_files(target))
+        # An earlier release pulled no export.
+        changed = previous != name or bool(snapshots.altered_files(target)) or not (directory / folder).is_dir()
         if changed:
             with snapshots.scratch_in(copies) as database:
                 files = _copy(source, name, listed, stack, database)
@@ -68,7 +75,7 @@ def pull(store: str, stack: Stack, directory: Path, snapshot: str | None = None)
                 if snapshots.NAME.fullmatch(path.name) and path.name not in (name, previous):
                     _retire(path)
         count = len(json.loads((target / snapshots.MANIFEST).read_bytes())["files"])
-    return Pulled(name, directory / str(stack), count, changed)
+    return Pulled(name, directory / folder, count, changed)
 
 
 class _Directory:
@@ -98,7 +105,7 @@ def _source(location: str) -> snapshots.Source:
 def _require_ours(directory: Path, copies: Path, stack: Stack) -> None:
     """Refuses a directory that a pull must not replace. It must be new, empty, or an earlier pull of this stack."""
     if directory.is_symlink() and directory.readlink().parts[:1] == (copies.name,):
-        held = [path.parent.relative_to(directory).as_posix() for path in directory.glob(f"*/*/*/{FILE_NAME}")]
+        held = [path.parent.relative_to(directory).as_posix() for path in directory.glob(f"*/*/*/{DATABASE.marker}")]
         if held and str(stack) not in held:
             raise InputError(f"{directory} holds {held[0]}; give each stack a directory of its own")
     elif directory.is_symlink() or directory.is_file() or (directory.is_dir() and any(directory.iterdir())):
@@ -108,7 +115,7 @@ def _require_ours(directory: Path, copies: Path, stack: Stack) -> None:
 
 
 def _require_stack(stack: Stack, name: str, listed: dict[str, str]) -> None:
-    stacks = [posixpath.dirname(file) for file in listed if posixpath.basename(file) == FILE_NAME]
+    stacks = [posixpath.dirname(file) for file in listed if posixpath.basename(file) == DATABASE.marker]
     if str(stack) not in stacks:
         raise InputError(f"snapshot {name} has no database for {stack}; it has {', '.join(stacks)}")
 
@@ -117,14 +124,13 @@ def _copy(source: snapshots.Source, name: str, listed: dict[str, str], stack: St
     """Copies the stack's files and the communication tables that its mapping names. Returns their checksums."""
 
     def copy_folder(folder: str) -> dict[str, str]:
-        files = {file: checksum for file, checksum in listed.items() if posixpath.dirname(file) == folder}
+        files = {file: checksum for file, checksum in listed.items() if file.startswith(f"{folder}/")}
         for file, checksum in files.items():
             snapshots.copy_verified(source, name, file, checksum, database)
         return files
 
     own = copy_folder(str(stack))
-    reference = yaml.load((database / str(stack) / FILE_NAME).read_bytes(), yaml.CSafeLoader)["communication_data_ref"]
-    return own | copy_folder(posixpath.normpath(f"{stack}/{reference}"))
+    return own | copy_folder(posixpath.normpath(f"{stack}/{DATABASE.shared_folder(database / str(stack))}"))
 
 
 def _retire(copy: Path) -> None:

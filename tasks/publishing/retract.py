@@ -10,7 +10,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack, is_safe_name
 from opledger.documents.strict_yaml import suggest
-from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED
+from opledger.simulators.registry import DATABASE
 from opledger.storage import ledger, retractions
 from opledger.storage.retractions import Retraction
 from opledger.storage.store import Store
@@ -49,7 +49,7 @@ def retract(store: Store, run_id: str, reason: str, case_ids: Collection[str], k
     findings = []
     if not chosen and any(row["method"] == "adopted" for row in rows):
         message = "keeps the mapping entries that were adopted; delete it if they are wrong too"
-        findings.append(Finding("rules", "info", message, str(store.rules(stack) / ADOPTED)))
+        findings.append(Finding("rules", "info", message, str(store.rules(stack) / DATABASE.adopted_rules)))
     return _record(store, stack, Retraction(run_id, reason.strip(), sorted(chosen)), findings)
 
 

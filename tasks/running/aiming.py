@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 from opledger.core.finding import Finding
-from opledger.simulators.tensorcast.workloads.steps import Curve
+from opledger.simulators.common.steps import Curve
 from opledger.storage.runs import manifests
 from opledger.tasks.planning.aim import Aim, Known, Outlook, opening
 from opledger.tasks.planning.held_out import priced_steps, step_errors

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from functools import reduce
@@ -11,12 +12,14 @@ from functools import reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.measurement import Provenance
 from opledger.core.method import METHOD_COLUMNS, Method, settings_of
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges, save_served
+from opledger.simulators.registry import DATABASE
 from opledger.storage.methods import publishable
+from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 from opledger.tasks.checking.history import CaseHistory, read_histories, same_cluster
 from opledger.tasks.cluster.survey import ProbedCluster
@@ -57,13 +60,14 @@ def begin(
         resumed.note(**notes)
         resumed.place_on(site)
         return resumed
-    save_served(store.rules(stack), workload.served)
-    if any(plan.layouts.values()):
-        save_answers_ranges(store.rules(stack))
+    for questions in workload.questions.values():
+        questions.remember(workload.setting(store, site.shape))
     histories = read_histories(store, stack, site.target.name)
-    chosen = _chosen(plan, site, histories, resume, incremental)
+    shared = measured_for_others(store, histories, workload.simulators)
+    chosen = _chosen(plan, site, histories, resume, incremental, shared)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
-    run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=digest, **notes)
+    facts = {"already_measured": up_to_date, "asked_for": digest, "simulators": workload.simulators}
+    run = Run.create(store, site, chosen, histories, **facts, **notes)
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
     findings += (replace(finding, severity="warning") for finding in plan.findings)
@@ -159,13 +163,32 @@ def _rivalries(store: Store, site: ProbedCluster, cases: Sequence[PlannedCase]) 
         yield Finding("cluster-mix", "warning", message, site.target.name)
 
 
+def measured_for_others(store: Store, histories: Mapping[str, CaseHistory], simulators: Sequence[str]) -> set[str]:
+    """The cases whose newest time is from a run for other simulators than these. Simulators share such a time."""
+    runs = {history.run_id for history in histories.values()} if simulators else set()
+    others = set()
+    for run_id in runs:
+        with suppress(InputError, FileNotFoundError):
+            manifest = RunDirectory(store.runs / run_id).read("manifest")
+            # An earlier release's run of a model names no simulator.
+            theirs = manifest.get("simulators", [DATABASE.name] * bool(manifest.get("layouts")))
+            others |= {run_id} if theirs and not set(theirs) & set(simulators) else set()
+    return {case_id for case_id, history in histories.items() if history.run_id in others}
+
+
 def _chosen(
-    plan: Plan, site: ProbedCluster, histories: Mapping[str, CaseHistory], resume: bool, incremental: bool
+    plan: Plan,
+    site: ProbedCluster,
+    histories: Mapping[str, CaseHistory],
+    resume: bool,
+    incremental: bool,
+    shared: Set[str],
 ) -> Plan:
-    """The plan, with the cases that need no measuring now moved to its reserve."""
+    """The plan, with the cases that need no measuring now moved to its reserve. `shared` ones need none while fresh."""
     chosen = replace(plan, cases=[], reserve=[each for each in plan.reserve if each.case.id not in histories])
     for planned in with_needs(plan, histories, site.target, site.shape.stack, site.provenance):
-        if planned.need == "fresh" if incremental else resume and is_measured(planned):
+        taken_over = planned.case.id in shared and planned.need in ("fresh", "canary")
+        if planned.need == "fresh" if incremental else taken_over or (resume and is_measured(planned)):
             chosen.reserve.append(replace(planned, need="fresh"))
         else:
             chosen.cases.append(planned)

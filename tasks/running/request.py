@@ -12,7 +12,7 @@ from opledger.collectors.jobs.leader import Member
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
 from opledger.documents.durations import seconds
-from opledger.simulators.tensorcast.database.writer import Publication
+from opledger.simulators.common.interface import Publication
 from opledger.storage.location import store_at
 from opledger.tasks.config import Configuration
 from opledger.tasks.planning.models import ModelChoice
@@ -78,6 +78,8 @@ class Summary:
     audit: dict[str, Any] | None = None
     optimiser: list[str] = field(default_factory=list)
     step_error: dict[str, dict[str, Any]] = field(default_factory=dict)
+    audits: list[dict[str, Any]] = field(default_factory=list)
+    exports: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -94,8 +96,8 @@ def conclude(
     counts, already = Counter(run.counts()), run.manifest["already_measured"]
     ending = ending or Ending()
     findings = [*findings, *ending.findings, *shortfalls(run)]
-    if ending.audit:
-        run.directory.update_manifest(audit=ending.audit)
+    if ending.audits:
+        run.directory.update_manifest(**ending.about_audits)
     if publication:
         findings += publication.about(run.stack)
     # A value that was held back or deferred leaves the old one published.
@@ -120,7 +122,8 @@ def conclude(
         kernels={kernel: dict(statuses) for kernel, statuses in kernels.items()},
         findings=run.directory.findings(),
         needs=run.needs(),
-        audit=ending.audit,
+        **ending.about_audits,
+        exports=ending.exports,
         optimiser=ending.optimiser,
         step_error=run.manifest.get("step_error", {}),
     )

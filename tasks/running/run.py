@@ -105,6 +105,8 @@ class Run:
             "history": site.target.history.model_dump(),
             "devices": {str(slot): rank for rank, slot in site.slots.items() if slot.host not in site.lost},
             **dict.fromkeys(Stopwatch().totals(), 0.0),
+            "device_memory_bytes": site.shape.memory_bytes // site.shape.ranks_sharing_memory,
+            "devices_per_host": max(Counter(slot.host for slot in site.slots.values()).values()),
             "slow_cards": [],
             "slow_groups": [],
             "plugins": plan.plugins,

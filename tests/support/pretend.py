@@ -11,7 +11,8 @@ from made_up import CPU, rows
 from opledger.collectors.launch.attempt import Attempt
 from opledger.collectors.launch.hosts import Host, Slot
 from opledger.core.collective import is_collective
-from opledger.tasks.cluster.survey import ClusterShape, ProbedCluster
+from opledger.core.topology import ClusterShape
+from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.loop import Steps, carry_out

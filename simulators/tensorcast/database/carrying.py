@@ -39,13 +39,18 @@ def carry_over(store: Store, stack: Stack, draft: Path) -> Iterator[Finding]:
     for theirs, ours in ((".", "."), (shared, mapping["communication_data_ref"])):
         if (source / theirs).is_dir():
             target = os.path.normpath(draft / str(stack) / ours)
-            shutil.copytree(source / theirs, target, copy_function=shutil.copyfile)
+            shutil.copytree(source / theirs, target, copy_function=shutil.copyfile, ignore=_folders)
             for retraction, table in list(retracted_in(store, Path(target))):
                 table.unlink(missing_ok=True)
                 message = f"is left out meanwhile, since it holds rows of run {retraction.run_id}, which is retracted"
                 yield Finding("retracted", "warning", message, f"{stack}/{table.name}")
     (draft / str(stack) / FILE_NAME).write_text(render(mapping), encoding="utf-8")
     yield Finding("stack", "warning", "keeps the tables of the last snapshot until its error is mended", str(stack))
+
+
+def _folders(directory: str, names: list[str]) -> list[str]:
+    """A stack's folders are other simulators' exports, which are made anew."""
+    return [name for name in names if Path(directory, name).is_dir()]
 
 
 def retracted_in(store: Store, directory: Path) -> Iterator[tuple[Retraction, Path]]:

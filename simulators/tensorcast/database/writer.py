@@ -22,6 +22,7 @@ from opledger.core.gate import SKEWED, WAITING_KERNELS
 from opledger.core.hardware import grid_of
 from opledger.core.method import CAPTURED
 from opledger.core.stack import Stack
+from opledger.simulators.common.interface import Addition, Publication
 from opledger.simulators.tensorcast.database import overheads
 from opledger.simulators.tensorcast.database.carrying import carry_over, published_mapping
 from opledger.simulators.tensorcast.database.collective_tables import collective_tables
@@ -51,27 +52,6 @@ from opledger.storage.store import Store, WriteConflict
 _RACES = 20
 
 
-@dataclass(frozen=True)
-class Publication:
-    """What an attempt to publish came to.
-
-    `snapshot` is the current one, or None if nothing could be published. `rows` counts the rows of each stack that was
-    written. It lacks a stack that an error stopped, and is empty while a rollback holds.
-    """
-
-    snapshot: str | None
-    rows: dict[Stack, int]
-    findings: list[Finding]
-
-    def about(self, stack: Stack) -> Iterator[Finding]:
-        """The findings on one stack and on the whole store. Another stack's error is only a warning to this one."""
-        for finding in self.findings:
-            if not finding.place or f"{finding.place}/".startswith(f"{stack}/"):
-                yield finding
-            elif finding.severity == "error":
-                yield replace(finding, severity="warning") if stack in self.rows else finding
-
-
 def references() -> References:
     declared = {kernel: operator.ascend for kernel, operator in load_catalogue().items()}
     return {kernel: reference(ascend.api, ascend.aclnn) for kernel, ascend in declared.items() if ascend}
@@ -95,15 +75,15 @@ def measuring_mapping(
     return mapping_for(stack, store.rules(stack), references(), evidence, ranges)
 
 
-def publish(store: Store, references: References) -> Publication:
-    """Writes a new snapshot and makes it current.
+def publish(store: Store, references: References, addition: Addition | None = None) -> Publication:
+    """Writes a new snapshot and makes it current. `addition` puts further files into each stack's directory.
 
     If another machine publishes to a shared store first, this starts again, with that machine's measurements too.
     """
     for _ in range(_RACES - 1):
         with suppress(WriteConflict):
-            return _attempt(store, references)
-    return _attempt(store, references)
+            return _attempt(store, references, addition)
+    return _attempt(store, references, addition)
 
 
 def cases_to_publish(store: Store, stack: Stack, run_id: str) -> int:
@@ -137,36 +117,46 @@ class _Member:
     rows: int
 
 
-def _attempt(store: Store, references: References) -> Publication:
+def _attempt(store: Store, references: References, addition: Addition | None) -> Publication:
     with snapshots.drafting(store) as draft:
         if held := snapshots.held(snapshots.history(store)):
             return _while_held(store, held)
-        findings = list(stray_files(store.root / "rules", (methods.FILE_NAME, validations.FILE_NAME)))
-        counts: dict[Stack, int] = {}
-        # Stacks with one device and one communication library share their collectives.
-        pools: dict[tuple[str, str], list[_Member]] = defaultdict(list)
-        stopped: dict[Stack, InputError | None] = {}
+        written = write(store, references, draft)
+        if not written.rows:
+            return written
         for stack in ledger.stacks(store):
-            own: list[Finding] = []
-            try:
-                if member := _begin(store, stack, references, draft / str(stack), own):
-                    pools[stack.device, library_of(stack, member.mapping)].append(member)
-            except InputError as error:
-                stopped[stack] = error
-                own.append(Finding("stack", "error", str(error)))
-            if not passed(own):
-                stopped.setdefault(stack)
-                shutil.rmtree(draft / str(stack), ignore_errors=True)
-            findings += _placed(own, stack)
-        if not pools:
-            for cause in filter(None, stopped.values()):
-                raise cause
-            return Publication(None, {}, findings)
-        for key, members in pools.items():
-            others = list(_collectives_of_stopped(store, stopped, key, findings))
-            counts |= _finish_pool(members, others, draft, findings)
-        findings += (finding for stack in stopped for finding in carry_over(store, stack, draft))
-        return Publication(snapshots.commit(store, draft), counts, findings)
+            written.findings.extend(_placed(list(addition(stack, draft / str(stack))), stack) if addition else ())
+        return replace(written, snapshot=snapshots.commit(store, draft))
+
+
+def write(store: Store, references: References, draft: Path) -> Publication:
+    """Writes every stack's database into an empty directory. The result names no snapshot."""
+    findings = list(stray_files(store.root / "rules", (methods.FILE_NAME, validations.FILE_NAME)))
+    counts: dict[Stack, int] = {}
+    # Stacks with one device and one communication library share their collectives.
+    pools: dict[tuple[str, str], list[_Member]] = defaultdict(list)
+    stopped: dict[Stack, InputError | None] = {}
+    for stack in ledger.stacks(store):
+        own: list[Finding] = []
+        try:
+            if member := _begin(store, stack, references, draft / str(stack), own):
+                pools[stack.device, library_of(stack, member.mapping)].append(member)
+        except InputError as error:
+            stopped[stack] = error
+            own.append(Finding("stack", "error", str(error)))
+        if not passed(own):
+            stopped.setdefault(stack)
+            shutil.rmtree(draft / str(stack), ignore_errors=True)
+        findings += _placed(own, stack)
+    if not pools:
+        for cause in filter(None, stopped.values()):
+            raise cause
+        return Publication(None, {}, findings)
+    for key, members in pools.items():
+        others = list(_collectives_of_stopped(store, stopped, key, findings))
+        counts |= _finish_pool(members, others, draft, findings)
+    findings += (finding for stack in stopped for finding in carry_over(store, stack, draft))
+    return Publication(None, counts, findings)
 
 
 def _while_held(store: Store, snapshot: str) -> Publication:

@@ -1,21 +1,18 @@
 """Finding TensorCast and its interpreter, and running the driver there."""
 
 import hashlib
-import json
 import os
 import re
 import shutil
 import subprocess
-import tempfile
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.documents.paths import user_path
+from opledger.simulators.common.driver import Driver
 
 CHECKOUT_VARIABLE, PYTHON_VARIABLE = "OPLEDGER_TENSORCAST", "OPLEDGER_TENSORCAST_PYTHON"
 
@@ -24,11 +21,6 @@ _READER = "tensor_cast/performance_model/profiling_database/interpolating_data_s
 # The releases of torch that msmodeling supports. On a newer one its fusions fail, so it asks for other operators.
 _TORCH = ((2, 8), (2, 10))
 _VERSIONS = "import importlib.metadata as m; print(m.version('torch'), m.version('transformers'))"
-_JOB_SECONDS = 3600
-
-
-class SimulatorFailed(InputError):
-    """The simulator started, and could not do what it was asked. The message is its own."""
 
 
 @dataclass(frozen=True)
@@ -75,37 +67,4 @@ class Simulator:
 
     def run(self, *jobs: Mapping[str, Any]) -> list[Any]:
         """Runs the driver for each job, all at once, and returns their results."""
-        environment = os.environ | {"PYTHONPATH": str(self.checkout), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-        with tempfile.TemporaryDirectory(prefix="opledger-") as scratch, ExitStack() as running:
-            started = []
-            for number, job in enumerate(jobs):
-                job_file, answer, log = (Path(scratch, f"{number}.{kind}") for kind in ("job", "answer", "log"))
-                job_file.write_text(json.dumps(job), encoding="utf-8")
-                process = subprocess.Popen(
-                    [self.python, str(_DRIVER), str(job_file), str(answer)],
-                    cwd=scratch,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=running.enter_context(log.open("wb")),
-                    stderr=subprocess.STDOUT,
-                )
-                running.enter_context(process)
-                running.callback(process.kill)
-                started.append((process, answer, log))
-            deadline = time.monotonic() + _JOB_SECONDS
-            return [self._result(*each, deadline) for each in started]
-
-    def _result(self, process: "subprocess.Popen[bytes]", answer_file: Path, log: Path, deadline: float) -> Any:
-        try:
-            status = process.wait(deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            raise SimulatorFailed(f"it did not finish in {_JOB_SECONDS // 60} minutes") from None
-        if not answer_file.exists():
-            last: Sequence[str] = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1:]
-            raise SimulatorFailed(f"it ended with status {status}{''.join(f' ({line[:200]})' for line in last)}")
-        answer = json.loads(answer_file.read_bytes())
-        if answer.get("unfit"):
-            raise InputError(f"{self.python} cannot run the TensorCast in {self.checkout}: {answer['error']}")
-        if "error" in answer:
-            raise SimulatorFailed(answer["error"])
-        return answer["result"]
+        return Driver("TensorCast", _DRIVER, self.python, self.checkout).run(*jobs)

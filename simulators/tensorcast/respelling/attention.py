@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from opledger.collectors.operators.builtin.attention.fused import KEY_ROPE
 from opledger.core.case import Case
 from opledger.core.tensors import profiler_dtype
+from opledger.simulators.common.steps import times_between
 from opledger.simulators.tensorcast.matching.keys import asked_spelling
 from opledger.simulators.tensorcast.matching.padding import LARGEST_BLOCK, block_of, padded_sizes
 
@@ -218,28 +219,3 @@ def _times(lines: _Lines, batch: int, lengths: Sequence[int], kind: int) -> list
     """A batch's time at each of the lengths that lie between measured ones."""
     times = times_between(lines, batch, lengths, kind == _PREFILL)
     return [(length, us) for length, us in zip(lengths, times.tolist(), strict=True) if not np.isnan(us)]
-
-
-def times_between(lines: _Lines, batch: int, lengths: Sequence[int], prompts: bool) -> _Times:
-    """Interpolates along the measured batches' lines, and then between the two nearest. NaN is beyond their range."""
-    asked = np.array(lengths, float)
-    smaller, larger = [other for other in lines if other <= batch], [other for other in lines if other >= batch]
-    low, below = _nearest(lines, sorted(smaller, reverse=True), asked, prompts)
-    high, above = _nearest(lines, sorted(larger), asked, prompts)
-    return below + (above - below) * (batch - low) / np.maximum(high - low, 1)
-
-
-def _nearest(lines: _Lines, batches: Sequence[int], lengths: _Times, prompts: bool) -> tuple[_Times, _Times]:
-    """For each length, the first of the batches whose line reaches it, and that line's time. NaN where none does."""
-    found, times = np.full(len(lengths), np.nan), np.full(len(lengths), np.nan)
-    for batch in batches:
-        if not (open_ := np.isnan(times)).any():
-            break
-        known, took = np.array(sorted(lines[batch].items())).T
-        if prompts:
-            # A prompt's time grows as a power of its length, between the first and the second.
-            along = np.exp(np.interp(np.log(lengths), np.log(known), np.log(took), left=np.nan, right=np.nan))
-        else:
-            along = np.interp(lengths, known, took, left=np.nan, right=np.nan)
-        found[open_], times[open_] = batch, along[open_]
-    return found, times

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -10,67 +9,12 @@ from opledger.core.case import Case
 from opledger.core.collective import Collective
 from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
+from opledger.simulators.common.demand import Demand, DemandedCase, Unsupported
 from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
 from opledger.simulators.tensorcast.traces.calls import Call, Trace, Unanswerable
 from opledger.simulators.tensorcast.traces.padding import padded_cases
 from opledger.simulators.tensorcast.traces.queries import Search, searches_of, under_sequence_parallelism
 from opledger.simulators.tensorcast.traces.rows import row_for
-
-
-@dataclass(frozen=True)
-class DemandedCase:
-    """A case that the traces need.
-
-    `calls` counts its launches in all traces. A case with none is a padded size or a variant of another.
-    `largest_share` is its share of the one trace in which it weighs most, and 1 where that is not known.
-    """
-
-    case: Case
-    calls: int
-    share: float
-    ops: tuple[str, ...]
-    largest_share: float = 1.0
-
-
-@dataclass(frozen=True)
-class Unsupported:
-    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked."""
-
-    op: str
-    reason: str
-    share: float | None = None
-
-    @classmethod
-    def ranked(cls, shares: Mapping[tuple[str, str], float | None]) -> list["Unsupported"]:
-        """One for each pair of an operator and a reason, the largest share first."""
-        return sorted((cls(*key, share) for key, share in shares.items()), key=lambda each: -(each.share or 0))
-
-
-@dataclass(frozen=True)
-class Demand:
-    """The shares of `needs` and `unsupported`, and `free_share`, add up to 1. Every trace weighs the same."""
-
-    needs: list[DemandedCase]
-    unsupported: list[Unsupported]
-    free_share: float
-
-    @classmethod
-    def merged(cls, demands: Sequence["Demand"]) -> "Demand":
-        """Several demands as one, in which each weighs the same."""
-        if len(demands) == 1:
-            return demands[0]
-        needs: dict[Case, DemandedCase] = {}
-        for need in (need for demand in demands for need in demand.needs):
-            earlier = needs.get(need.case, DemandedCase(need.case, 0, 0.0, (), 0.0))
-            share, ops = earlier.share + need.share / len(demands), tuple(sorted({*earlier.ops, *need.ops}))
-            largest = max(earlier.largest_share, need.largest_share)
-            needs[need.case] = DemandedCase(need.case, earlier.calls + need.calls, share, ops, largest)
-        refused = (each for demand in demands for each in demand.unsupported)
-        return cls(
-            sorted(needs.values(), key=lambda need: -need.share),
-            [replace(each, share=each.share and each.share / len(demands)) for each in refused],
-            sum(demand.free_share for demand in demands) / len(demands),
-        )
 
 
 def cases_of(

@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +15,18 @@ from opledger.core.collective import OPS
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding, Severity
 from opledger.core.tensors import DTYPES, TensorSpec
+from opledger.simulators.common.driver import SimulatorFailed
+from opledger.simulators.common.interface import Audit
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
 from opledger.simulators.tensorcast.database.rows import read_sheets, rows_of
 from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
-from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
+from opledger.simulators.tensorcast.process.simulator import Simulator
 from opledger.simulators.tensorcast.traces import Call, Trace, Unanswerable, cases_of
 from opledger.simulators.tensorcast.traces.calls import Values
 from opledger.simulators.tensorcast.workloads.expected import Expectations
 
 SOURCES = ("measured", "interpolated", "guessed", "free")
-
-
-@dataclass(frozen=True)
-class Audit:
-    """`shares` holds the part of a step that came from each of SOURCES, by the simulator's estimate of its calls."""
-
-    steps: int
-    shares: dict[str, float]
-    findings: list[Finding]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"steps": self.steps} | {f"{source}_share": share for source, share in self.shares.items()}
 
 
 def audit(
@@ -74,7 +64,7 @@ def audit(
             check, severity, message = fault
             what = needs[text][0] if needs.get(text) else "; ".join(map(str, call.inputs[:4]))
             faults[check, severity, call.op].append((shares[text], f"{what}, in {step}: {message}"))
-    return Audit(len(traces), totals, list(_findings(faults)))
+    return Audit("TensorCast", len(traces), totals, list(_findings(faults)))
 
 
 def answers_to(simulator: Simulator, tables: Tables, calls: Sequence[Call]) -> list[dict[str, Any]]:

@@ -1,13 +1,20 @@
 """The command that runs TensorCast's throughput optimiser on a database, and the script that registers its device."""
 
+import json
 import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opledger.core.collective import is_collective
+from opledger.core.hardware import grid_of
+from opledger.core.topology import ClusterShape
 from opledger.core.workload import Layout, ModelWorkload
 from opledger.simulators.tensorcast.process.model import ACTIONS, SimulatedModel
+from opledger.storage.files import replacing
+from opledger.storage.latest import latest
+from opledger.storage.store import Store
 
 # The most output tokens in the printed command. The optimiser decodes at the prompt's length plus half of them.
 _OUTPUT_TOKENS = 256
@@ -100,3 +107,21 @@ def optimiser_command(
     arguments = (word for name, values in options.items() for word in (f"--{name}", *values))
     words = map(str, (model.simulator.python, *program, paths[0], *arguments))
     return f"PYTHONPATH={shlex.quote(str(model.simulator.checkout))} {shlex.join(words)}"
+
+
+def write_device_script(directory: Path, store: Store, shape: ClusterShape) -> Path:
+    rows = latest(store, shape.stack).to_pandas()
+    message_bytes = rows["attrs"].map(lambda attrs: json.loads(attrs).get("message_bytes", 0))
+    seconds, collective = rows["median_us"] / 1e6, rows["kernel_type"].map(is_collective)
+    operations_s, memory_s = ((rows[work] / seconds)[~collective].max() for work in ("flops", "bytes_moved"))
+    # Without a collective there is no layout of two devices, and nothing asks for a link.
+    link = ((message_bytes / seconds).max(), seconds[collective].min()) if collective.any() else (memory_s, 0)
+    # A rate that nothing has measured is 0 or NaN, and the simulator divides by it.
+    operations_s, memory_s, link_s = (float(rate) if rate >= 1 else 1.0 for rate in (operations_s, memory_s, link[0]))
+    rates = Rates(operations_s, memory_s, link_s, float(link[1]))
+    memory = int(shape.usable_bytes(len(shape.ranks)))
+    path = directory / f"device_{''.join(c if c.isalnum() else '_' for c in shape.stack.device)}.py"
+    with replacing(path) as scratch:
+        text = device_script(shape.stack.device, grid_of(shape.stack.device, shape.grid), memory, rates)
+        scratch.write_text(text, encoding="utf-8")
+    return path

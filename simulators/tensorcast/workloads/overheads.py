@@ -9,8 +9,9 @@ from opledger.collectors.operators.engine import LAYER_OVERHEAD, STEP_OVERHEAD, 
 from opledger.core.case import Case
 from opledger.core.tensors import TensorSpec
 from opledger.core.workload import ModelWorkload, ladder_over
+from opledger.simulators.common.demand import Demand, DemandedCase
 from opledger.simulators.tensorcast.database.overheads import CARRIERS
-from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Trace
+from opledger.simulators.tensorcast.traces import Trace
 
 _EMBEDDING = "aten.embedding.default"
 

@@ -1,4 +1,4 @@
-"""The points of a workload at which steps are simulated: a few to learn its operators, and others to audit them."""
+"""The points of a workload at which steps are simulated: a few to learn its operators, and others to aim by."""
 
 import bisect
 import itertools
@@ -8,25 +8,10 @@ from dataclasses import dataclass, replace
 
 from opledger.core.workload import Layout, ModelWorkload, Phase, Point, Sizes, ladder_over
 
-# A workload with no more points than this is measured at exactly those.
-_FEW_POINTS = 5
-# The batch at which the simulator's padding first mixes up attention's rows.
-_PADDED_BATCH = 16
 # A size is scaled from a large step's to the smallest step's. Rounding up may have inflated it, by less than this.
 _ROUNDING = 0.9
 # The odd step that is simulated may fall this much short of the largest.
 _NEGLIGIBLE = 1.005
-
-
-def every_point(workload: ModelWorkload) -> list[Point] | None:
-    """All points of a workload of one batch and one context, or None if it has more than a few."""
-    batch, context = workload.batch, workload.context
-    if batch.low < batch.high or context.low < context.high:
-        return None
-    prompts = range(1, workload.prompts_at_once(context.low) + 1) if "prefill" in workload.phases else ()
-    points = [Point("decode", batch.low, context.low)] * ("decode" in workload.phases)
-    points += (Point("prefill", requests, context.low) for requests in prompts)
-    return points if len(points) <= _FEW_POINTS else None
 
 
 @dataclass(frozen=True)
@@ -83,26 +68,6 @@ def _most_tokens(workload: ModelWorkload, phase: Phase) -> int:
         workload.batch.high * longest, workload.max_batched_tokens or workload.prompts_at_once(longest) * longest
     )
     return ladder_over(most, most)[-1]
-
-
-def audit_points(workload: ModelWorkload) -> list[Point]:
-    """Both ends of the workload, and points between that were not measured. They are the same each time."""
-    if points := every_point(workload):
-        return points
-    batch, context, draw = workload.batch, workload.context, random.Random(0).randint
-    points = []
-    if "decode" in workload.phases:
-        padded = _PADDED_BATCH if batch.low <= _PADDED_BATCH <= batch.high else batch.high
-        points += (Point("decode", batch.low, context.low), Point("decode", batch.high, context.high))
-        points += (
-            Point("decode", size, draw(context.low, context.high)) for size in (padded, draw(batch.low, batch.high))
-        )
-    if "prefill" in workload.phases:
-        length = draw(context.low, context.high)
-        points += [Point("prefill", 1, context.low)] * (not points)
-        points.append(Point("prefill", draw(1, workload.prompts_at_once(length)), length))
-        points.append(Point("prefill", workload.prompts_at_once(context.high), context.high))
-    return list(dict.fromkeys(points))
 
 
 def random_points(workload: ModelWorkload, phase: Phase, count: int, draw: random.Random) -> list[Point]:

@@ -13,15 +13,17 @@ from opledger.core.case import Case
 from opledger.core.collective import is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
-from opledger.core.workload import ModelWorkload, Point, ladder_over
+from opledger.core.workload import ModelWorkload, ladder_over
+from opledger.simulators.common.demand import Demand, DemandedCase, Unsupported
+from opledger.simulators.common.points import prefill_grid
+from opledger.simulators.common.steps import Rule
 from opledger.simulators.tensorcast.matching.padding import padded_sizes
 from opledger.simulators.tensorcast.process.model import Step
-from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Unanswerable, Unsupported
+from opledger.simulators.tensorcast.traces import Unanswerable
 from opledger.simulators.tensorcast.traces.calls import Query
 from opledger.simulators.tensorcast.traces.needs import case_for, searches_for
 from opledger.simulators.tensorcast.workloads.curves import Place, pieces, place_of, with_pieces
 from opledger.simulators.tensorcast.workloads.points import Probe
-from opledger.simulators.tensorcast.workloads.steps import Rule
 
 # The kernels whose row of one token the interpolator keeps on their curve.
 _KEEP_ONE = ("MatMulV2", "QuantBatchMatmulV3")
@@ -165,7 +167,7 @@ def _attention(
         )
 
     if prefill:
-        sizes = [(point.batch, point.context) for point in _prefill_grid(workload)]
+        sizes = [(point.batch, point.context) for point in prefill_grid(workload)]
     else:
         batches = workload.batch.to_measure
         if query.attrs.get("rope"):
@@ -175,10 +177,3 @@ def _attention(
     grid = {each: at(*each) for each in sizes}
     length = step.point.context + decoded * (not prefill)
     return Called(calls, length, grid[sizes[0]], "power" if prefill else "linear", grid, at, is_attention=True)
-
-
-def _prefill_grid(workload: ModelWorkload) -> Iterator[Point]:
-    """Each length has the batches of the next shorter one, so that every prompt between the two has neighbours."""
-    lengths = workload.context.to_measure
-    for shorter, length in zip([lengths[0], *lengths], lengths, strict=False):
-        yield from (Point("prefill", batch, length) for batch in ladder_over(1, workload.prompts_at_once(shorter)))

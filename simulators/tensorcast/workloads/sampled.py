@@ -7,11 +7,12 @@ from contextlib import suppress
 from opledger.core.case import Case
 from opledger.core.errors import InvalidCase
 from opledger.core.workload import ModelWorkload, Point
+from opledger.simulators.common.steps import Curve, Lookup, StepModel, Steps, Term
+from opledger.simulators.tensorcast.matching.padding import padded_sizes
 from opledger.simulators.tensorcast.process.model import Step
 from opledger.simulators.tensorcast.traces import Unanswerable
 from opledger.simulators.tensorcast.workloads.points import random_points
 from opledger.simulators.tensorcast.workloads.ranges import Called
-from opledger.simulators.tensorcast.workloads.steps import Curve, Lookup, StepModel, Steps, Term
 
 # The steps of each phase over which the cases are weighed. More give smoother weights, and cost no device time.
 _WEIGHED_STEPS = 256
@@ -49,7 +50,8 @@ def _curve(parts: Sequence[Called]) -> Curve:
     batches, sizes = (sorted(set(axis)) for axis in zip(*grid, strict=True))
     ids = [[grid[batch, size].id if (batch, size) in grid else None for size in sizes] for batch in batches]
     irregular = sorted({size for called in parts for size in called.irregular} & set(sizes))
-    return Curve(grid[next(iter(grid))].kernel_type, parts[0].rule, batches, sizes, ids, irregular)
+    pads_to = list(map(padded_sizes, sizes)) if parts[0].rule == "padded" else []
+    return Curve(grid[next(iter(grid))].kernel_type, parts[0].rule, batches, sizes, ids, irregular, pads_to)
 
 
 def _standing_for_a_phase(

@@ -28,6 +28,7 @@ from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.plan import make_plan
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.request import Request
+from opledger.tasks.validating import predicted_models
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
 
@@ -116,7 +117,10 @@ def test_a_models_opening_leaves_the_real_reader_nothing_to_guess(opledger, tmp_
 def test_the_real_reader_answers_from_a_sparse_table_as_the_chooser_expects(tmp_path):
     choice = ModelChoice([str(model(tmp_path))], {"tp": "2", "batch": "1-20", "context": "100-700"})
     request = Request(str(tmp_path / "empty"), stack=str(CPU), models=choice)
-    plan, (loaded,) = make_plan(request.workload, assumed_shape(request.target), request.store), request.workload.models
+    plan, (loaded,) = (
+        make_plan(request.workload, assumed_shape(request.target), request.store),
+        predicted_models(request.workload),
+    )
     draw, (aim,) = random.Random(0), plan.aims
     # Times that lie on no straight line, for the opening and for some sizes that pad to no others.
     added = [each for each in plan.reserve if "avg_seq_len" in each.case.attrs or each.case.inputs[0].shape[0] == 256]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opledger.core.errors import InputError
 from opledger.core.workload import Layout, ModelWorkload
-from opledger.simulators.tensorcast.process.model import SimulatedModel
+from opledger.simulators.common.demand import Unsupported
 
 _MOST_LAYOUTS = 64
 
@@ -21,22 +21,29 @@ class Layouts:
     simulated: list[Layout]
     too_wide: list[Layout]
 
+    def refusals(self, name: str, devices: int) -> list[Unsupported]:
+        """What a plan says of the layouts that are too wide for a cluster of so many devices."""
+        return [
+            Unsupported(f"{name} at {layout}", f"needs {layout.devices} devices, and the cluster has {devices}")
+            for layout in self.too_wide
+        ]
 
-def layouts_of(workload: ModelWorkload, model: SimulatedModel, devices: int, memory_bytes: float) -> Layouts:
-    """The layouts on a cluster of so many devices, each with that much memory.
 
-    As in the optimiser, the widest layout's devices are by default filled with data parallelism, and experts are spread
-    over all of them. A model with experts that fits one device also gets each TP by itself, which is the default of
-    the simulator's other commands.
+def layouts_of(workload: ModelWorkload, experts: int, devices: int, fits_one: bool) -> Layouts:
+    """The layouts on a cluster of so many devices, for a model with so many routed experts in a layer.
+
+    As in TensorCast's optimiser, the widest layout's devices are by default filled with data parallelism, and experts
+    are spread over all of them. A model with experts that `fits_one` device also gets each TP by itself, which is the
+    default of the simulators' other commands.
     """
     tps, eps = workload.tp.degrees, workload.ep.degrees if workload.ep else []
-    if not model.experts and eps not in ([], [1]):
-        raise InputError(f"{model.config.path} has no experts, so it has no expert parallelism; leave out --ep")
+    if not experts and eps not in ([], [1]):
+        raise InputError(f"{workload.name} has no experts, so it has no expert parallelism; leave out --ep")
     widest = max((size for size in (*tps, *eps) if size <= devices), default=1)
     named = []
     for tp, mtp in itertools.product(tps, workload.mtp.every):
         for dp in workload.dp.degrees if workload.dp else [1 if widest % tp else widest // tp]:
-            for ep in eps or [tp * dp if model.experts else 1]:
+            for ep in eps or [tp * dp if experts else 1]:
                 if tp * dp % ep == 0:
                     named.append(Layout(tp, dp, ep, mtp))
                 elif not workload.dp and ep % tp == 0:
@@ -47,9 +54,9 @@ def layouts_of(workload: ModelWorkload, model: SimulatedModel, devices: int, mem
         raise InputError(f"{workload.name} has {len(named)} layouts, and the limit is {_MOST_LAYOUTS}; name fewer")
     searched = [layout for layout in named if layout.devices <= devices]
     alone = [Layout(layout.tp, mtp=layout.mtp) for layout in searched]
-    if not model.experts:
+    if not experts:
         simulated = alone
-    elif workload.dp or workload.ep or model.weight_bytes > memory_bytes:
+    elif workload.dp or workload.ep or not fits_one:
         simulated = searched
     else:
         simulated = searched + alone

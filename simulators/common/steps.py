@@ -3,16 +3,16 @@
 The prices follow the reader's interpolation. They serve to choose cases and to state an error, and are never stored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opledger.simulators.tensorcast.respelling.attention import times_between
-
 Floats = NDArray[np.float64]
+# For each batch, its times by size.
+_Lines = Mapping[int, Mapping[int, float]]
 
 # How the reader answers between a curve's rows:
 #   linear  on the straight line between the two nearest rows
@@ -28,6 +28,7 @@ class Curve:
 
     `case_ids` has a row for each of `batches` and a column for each of `sizes`, with None where there is no case.
     `irregular` are the sizes whose rows the reader does not treat like their neighbours, and which it therefore needs.
+    Under the rule `padded`, `pads_to` has for each of `sizes` the larger ones that its row would answer.
     """
 
     kernel: str
@@ -36,6 +37,10 @@ class Curve:
     sizes: list[int]
     case_ids: list[list[str | None]]
     irregular: list[int]
+    pads_to: Sequence[Sequence[int]] = ()
+
+    def padded(self, size: int) -> Sequence[int]:
+        return self.pads_to[self.sizes.index(size)] if self.pads_to else ()
 
     @property
     def ids(self) -> list[str]:
@@ -59,6 +64,31 @@ class Curve:
         below = (np.searchsorted(at, sizes, side="right") - 1).clip(min=0)
         ends = np.sort([took[below], took[above]], axis=0)
         return np.where(np.isnan(between), np.nan, np.clip(fitted_line(at, took, np.array(sizes)), *ends))
+
+
+def times_between(lines: _Lines, batch: int, lengths: Sequence[int], prompts: bool) -> Floats:
+    """Interpolates along the measured batches' lines, and then between the two nearest. NaN is beyond their range."""
+    asked = np.array(lengths, float)
+    smaller, larger = [other for other in lines if other <= batch], [other for other in lines if other >= batch]
+    low, below = _nearest(lines, sorted(smaller, reverse=True), asked, prompts)
+    high, above = _nearest(lines, sorted(larger), asked, prompts)
+    return below + (above - below) * (batch - low) / np.maximum(high - low, 1)
+
+
+def _nearest(lines: _Lines, batches: Sequence[int], lengths: Floats, prompts: bool) -> tuple[Floats, Floats]:
+    """For each length, the first of the batches whose line reaches it, and that line's time. NaN where none does."""
+    found, times = np.full(len(lengths), np.nan), np.full(len(lengths), np.nan)
+    for batch in batches:
+        if not (open_ := np.isnan(times)).any():
+            break
+        known, took = np.array(sorted(lines[batch].items())).T
+        if prompts:
+            # A prompt's time grows as a power of its length, between the first and the second.
+            along = np.exp(np.interp(np.log(lengths), np.log(known), np.log(took), left=np.nan, right=np.nan))
+        else:
+            along = np.interp(lengths, known, took, left=np.nan, right=np.nan)
+        found[open_], times[open_] = batch, along[open_]
+    return found, times
 
 
 def fitted_line(sizes: Floats, times: Floats, asked: Floats) -> Floats:

@@ -14,12 +14,12 @@ from opledger.core.case import Case
 from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collective
 from opledger.core.errors import InvalidCase
 from opledger.core.finding import Finding
+from opledger.core.topology import ClusterShape
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, without_descriptions
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage.store import Store
-from opledger.tasks.cluster.survey import ClusterShape
 
 # What the serving engine was doing when it made the call. These tell rows apart, but no kernel takes them as arguments.
 _ENGINE_STATE = ("attn_state", "phase")

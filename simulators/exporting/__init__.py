@@ -1,0 +1,1 @@
+"""What the simulators share that read an export, and whose queries follow from a model's sizes alone."""

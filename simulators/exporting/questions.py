@@ -1,0 +1,127 @@
+"""What a simulator that reads an export will ask about some models, and the audit of its answers."""
+
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from opledger.collectors.operators.catalogue import Catalogue
+from opledger.core.case import Case
+from opledger.core.collective import is_collective
+from opledger.core.errors import InputError, InvalidCase
+from opledger.core.finding import Finding
+from opledger.core.stack import Stack
+from opledger.core.topology import ClusterShape
+from opledger.core.workload import Layout, ModelWorkload, Point
+from opledger.simulators.common import measured
+from opledger.simulators.common.demand import Demand, DemandedCase
+from opledger.simulators.common.interface import Asked, Audit, Installation, LayoutsByModel, Questions, Setting
+from opledger.simulators.common.layouts import Layouts, layouts_of
+from opledger.simulators.common.model_config import ModelConfig
+from opledger.simulators.exporting.audit import judge, points_to_check
+from opledger.simulators.exporting.decoder import Model
+from opledger.simulators.exporting.reader import Reader
+from opledger.simulators.exporting.rows import Rows
+from opledger.simulators.exporting.work import Curve, case_of
+from opledger.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+# The time that a simulator takes to start and to answer the steps of one layout.
+_LAYOUT_SECONDS = 10.0
+# For a first guess at each case's share of a step: a device does about so many operations while it moves one byte.
+_FLOPS_PER_BYTE = 100
+
+
+class ExportQuestions(Questions):
+    def __init__(
+        self, reader: Reader, where: Installation, catalogue: Catalogue, workloads: Sequence[ModelWorkload]
+    ) -> None:
+        self._reader, self._where, self._catalogue = reader, where, catalogue
+        self._models = [reader.model(each, ModelConfig.read(each.directory)) for each in workloads]
+        for model in self._models:
+            for layout in _layouts(model, sys.maxsize, sys.maxsize).simulated:
+                model.require_divisible(layout)
+
+    def layouts(self, shape: ClusterShape) -> LayoutsByModel:
+        return {model.workload.name: _layouts_on(model, shape).simulated for model in self._models}
+
+    def demands(self, setting: Setting) -> list[Asked]:
+        return [Asked(self._demand(model, setting)) for model in self._models]
+
+    def _demand(self, model: Model, setting: Setting) -> Demand:
+        """Each phase of each layout weighs the same. A curve's share is divided among its cases."""
+        shape, workload, layouts = setting.shape, model.workload, _layouts_on(model, setting.shape)
+        shares: dict[Case, float] = defaultdict(float)
+        ops: dict[Case, set[str]] = defaultdict(set)
+        for layout in layouts.simulated:
+            queries = self._reader.queries(model, layout, bool(setting.launching.engine))
+            for phase in workload.phases:
+                cases: dict[Curve, list[Case]] = defaultdict(list)
+                costs: dict[Curve, float] = defaultdict(float)
+                try:
+                    for work in queries.grid(phase):
+                        cases[work.curve].append(case_of(work, shape.stack, shape.grid))
+                except InvalidCase as error:
+                    raise InputError(f"{workload.name} cannot be measured at {layout}: {error}") from None
+                batch = workload.batch.high if phase == "decode" else 1
+                for lookup in queries.step(Point(phase, batch, workload.context.high)):
+                    work = lookup.works[0]
+                    costs[work.curve] += lookup.calls * self._cost(case_of(work, shape.stack, shape.grid))
+                    for case in cases[work.curve]:
+                        ops[case].add(lookup.op)
+                whole = sum(costs.values()) * len(layouts.simulated) * len(workload.phases)
+                for curve, own in cases.items():
+                    for case in own:
+                        shares[case] += costs[curve] / whole / len(own)
+        needs = (DemandedCase(case, 0, share, tuple(sorted(ops[case]))) for case, share in shares.items())
+        refusals = layouts.refusals(workload.name, len(shape.ranks))
+        return Demand(sorted(needs, key=lambda need: -need.share), refusals, 0.0)
+
+    def _cost(self, case: Case) -> float:
+        if is_collective(case.kernel_type):
+            return case.inputs[0].nbytes + case.outputs[0].nbytes
+        operator = self._catalogue[case.kernel_type]
+        return operator.flops(case) / _FLOPS_PER_BYTE + operator.bytes_moved(case)
+
+    def remember(self, setting: Setting) -> None:
+        for model in self._models:
+            layouts = _layouts_on(model, setting.shape).simulated
+            measured.remember(setting, self._reader.name, model.workload, model.config, layouts)
+
+    def prepare_audit(self, layouts: LayoutsByModel) -> float:
+        return _LAYOUT_SECONDS * sum(len(layouts.get(model.workload.name, ())) for model in self._models)
+
+    def audit(self, store: Store, stack: Stack, layouts: LayoutsByModel) -> tuple[Audit | None, list[Finding]]:
+        wanted = [(model, layout) for model in self._models for layout in layouts.get(model.workload.name, ())]
+        return self._audit(store.database / str(stack) / self._reader.name, wanted) if wanted else None, []
+
+    def verify(self, directory: Path) -> Audit:
+        """In each layout that the options name. One that the export lacks is an error."""
+        layouts = [(model, _layouts(model, sys.maxsize, 0).simulated) for model in self._models]
+        return self._audit(directory, [(model, layout) for model, own in layouts for layout in own])
+
+    def _audit(self, directory: Path, wanted: Sequence[tuple[Model, Layout]]) -> Audit:
+        reader, rows, steps, answers = self._reader, Rows.of_export(directory), [], []
+        log.info("auditing %d layouts in %s", len(wanted), reader.title)
+        for model, layout in wanted:
+            queries = reader.queries(model, layout, rows.by_engine)
+            points = points_to_check(queries, rows)
+            answers += reader.answers(self._where, directory.resolve(), model, layout, points)
+            steps += [(queries, point) for point in points]
+        return judge(steps, answers, rows, reader.habits)
+
+    def commands(self, store: Store, shape: ClusterShape) -> list[str]:
+        # The link to the current snapshot stays in the path, so that a command reads each later publication.
+        directory = store.root.resolve() / store.database.name / str(shape.stack) / self._reader.name
+        layouts = ((model, _layouts_on(model, shape).simulated) for model in self._models)
+        return [self._reader.command(self._where, directory, model, own[-1]) for model, own in layouts if own]
+
+
+def _layouts(model: Model, devices: int, memory_bytes: float) -> Layouts:
+    return layouts_of(model.workload, model.decoder.experts, devices, model.decoder.weight_bytes <= memory_bytes)
+
+
+def _layouts_on(model: Model, shape: ClusterShape) -> Layouts:
+    return _layouts(model, len(shape.ranks), shape.memory_bytes / shape.ranks_sharing_memory)
