@@ -23,7 +23,7 @@ settings:
 views: [
   aten._unsafe_view, aten.alias, aten.as_strided, aten.detach, aten.expand, aten.permute, aten.select.int,
   aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes, aten.squeeze.dim, aten.squeeze.dims, aten.t,
-  aten.transpose.int, aten.unsqueeze, aten.view,
+  aten.transpose.int, aten.unsqueeze, aten.view, tensor_cast.mla_merge_phase_outputs,
 ]
 
 rules:
@@ -65,9 +65,8 @@ rules:
   # Normalisation and quantisation
   - {ops: [tensor_cast.add_rms_norm, tensor_cast.add_rms_norm2], kernels: [AddRmsNormBias, AddRmsNorm]}
   - {ops: tensor_cast.quantize, kernels: [AscendQuantV2, AscendQuantV2Aicore], tc_input_count: 1}
-  - ops: [tensor_cast.dynamic_quantize_symmetric, tensor_cast.dynamic_quantize_asymmetric]
-    kernels: DynamicQuant
-    compute_subcategory: compute_scale
+  # With `compute_subcategory: compute_scale`, the newer reader would miss these rows for a scale per tensor or float16.
+  - {ops: [tensor_cast.dynamic_quantize_symmetric, tensor_cast.dynamic_quantize_asymmetric], kernels: DynamicQuant}
   - {ops: tensor_cast.dynamic_quantize_mxfp4, kernels: DynamicBlockQuant, compute_subcategory: compute_scale}
 
   # Attention
@@ -89,6 +88,13 @@ rules:
   - {ops: tensor_cast.mlapo, parts: [MatMulV2, KvRmsNormRopeCache]}
   - {ops: tensor_cast.mlapo_quant, parts: [QuantBatchMatmulV3, KvRmsNormRopeCache]}
   - {ops: [tensor_cast.mla_sparse_attention, tensor_cast.mla_sparse_attention_quant], composite: true, decomposer: true}
+  # The newer simulator calls MLA's projections as operators of their own. The older one has none of these.
+  - ops: [
+      tensor_cast.mla_kv_projection, tensor_cast.mla_kv_projection_quant, tensor_cast.mla_q_absorb_projection,
+      tensor_cast.mla_q_absorb_projection_quant, tensor_cast.mla_v_up_projection, tensor_cast.mla_v_up_projection_quant,
+    ]
+    composite: true
+    decomposer: true
 
   # Mixture of experts
   - {ops: tensor_cast.init_routing_v2, kernels: MoeTokenPermute, tc_input_count: 2}

@@ -51,7 +51,6 @@ rules:
   - ops: tensor_cast.dynamic_quantize_symmetric
     kernels: [DynamicQuant, AscendQuantV2, AscendQuantV2Aicore]
     tc_input_count: 1
-    compute_subcategory: compute_scale
     kernel_types_by_input_rank: {3: [AscendQuantV2, AscendQuantV2Aicore, DynamicQuant]}
 
   - {ops: tensor_cast.reshape_and_cache, kernels: [ReshapeAndCacheNdKernel, reshape_and_cache_200000000]}
