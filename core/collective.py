@@ -15,6 +15,8 @@ KERNEL_TYPES = {
 OPS = {kernel_type: op for op, kernel_type in KERNEL_TYPES.items()}
 TABLE_DTYPES = {"bf16": "DT_BF16", "fp16": "DT_FP16", "fp32": "DT_FLOAT", "int8": "DT_INT8"}
 TABLE_COLUMNS = ("message_bytes", "num_devices", "dtype", "topology_tier", "Duration(us)", "bandwidth_gbps")
+# The attributes that every collective's case has. An adopted row's may have more.
+SIZES = ("message_bytes", "num_devices", "topology_tier")
 # The default message sizes: every power of two from 1 KiB to 512 MiB.
 BYTE_GRID = tuple(2**power for power in range(10, 30))
 
@@ -47,7 +49,7 @@ class Collective:
 
     @classmethod
     def from_case(cls, case: Case) -> "Collective":
-        return cls(OPS[case.kernel_type], case.inputs[0].dtype, **case.attrs)
+        return cls(OPS[case.kernel_type], case.inputs[0].dtype, *(case.attrs[name] for name in SIZES))
 
     @property
     def count(self) -> int:
@@ -57,7 +59,7 @@ class Collective:
     def case(self) -> Case:
         sent = self.count * (self.num_devices if self.op == "reduce_scatter" else 1)
         received = self.count * (self.num_devices if self.op == "all_gather" else 1)
-        attrs = {name: getattr(self, name) for name in ("message_bytes", "num_devices", "topology_tier")}
+        attrs = {name: getattr(self, name) for name in SIZES}
         inputs, outputs = ([TensorSpec((count,), self.dtype)] for count in (sent, received))
         return Case.of(KERNEL_TYPES[self.op], inputs, outputs, attrs)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from opledger.core.case import Case
-from opledger.core.collective import OPS, Collective
+from opledger.core.collective import OPS, SIZES, Collective
 from opledger.core.errors import InvalidCase
 from opledger.core.hardware import Peak
 from opledger.core.tensors import MAX_AXES, MAX_ELEMENTS
@@ -59,7 +59,8 @@ def time_fault(case: Case, time_us: float, peak: Peak | None, work: Work) -> str
     if case.kernel_type in OPS:
         # The bandwidth does not depend on the dtype, which an adopted row need not have.
         with suppress(InvalidCase):
-            bus_gb_s = Collective(OPS[case.kernel_type], "int8", **case.attrs).bandwidths_gb_s(time_us)[1]
+            sizes = (case.attrs[name] for name in SIZES)
+            bus_gb_s = Collective(OPS[case.kernel_type], "int8", *sizes).bandwidths_gb_s(time_us)[1]
     excess = peak.exceeded(time_us, work.flops, work.memory_bytes, bus_gb_s) if peak else ""
     return excess and f"implausible: {excess}"
 
