@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from opledger.collectors.operators.catalogue import Catalogue, load_catalogue
@@ -20,6 +21,8 @@ from opledger.core.hardware import Peak, grid_conflict, hardware_named
 from opledger.core.measurement import Measurement
 from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
+from opledger.simulators.tensorcast.database.verbatim import AS_WRITTEN
+from opledger.simulators.tensorcast.mapping.readers import reading_of
 from opledger.simulators.tensorcast.matching.keys import lacks_attributes, lookup_of, transposed_first
 
 # An import does not say what was in the device's cache. No device that has a known peak holds more than this.
@@ -66,8 +69,17 @@ def no_later_than_now(dated_ns: int, place: str, findings: list[Finding]) -> int
 def gated(measurements: Sequence[Measurement], peak: Peak | None, mapping: Mapping[str, Any]) -> list[Measurement]:
     """The measurements of one capture, database or log. Those that will not be published now say why."""
     good = {at: each for at, each in enumerate(measurements) if each.status == "ok"}
-    faults = dict(_unmatchable(good, mapping))
-    faults |= dict(_faults(good, peak, load_catalogue()))
+    # Under an unknown mode, a kernel's tensors need not mean what they mean to its declaration.
+    unknown = {
+        kernel
+        for kernel in {each.case.kernel_type for each in good.values()}
+        if reading_of(mapping, kernel).unknown_mode
+    }
+    known = {kernel: operator for kernel, operator in load_catalogue().items() if kernel not in unknown}
+    faults = dict(
+        _unmatchable({at: each for at, each in good.items() if each.case.kernel_type not in unknown}, mapping)
+    )
+    faults |= dict(_faults(good, peak, known))
     faults |= dict(_slower_than_larger({at: each for at, each in good.items() if at not in faults}))
     return [held_back(each, faults.get(at, "")) for at, each in enumerate(measurements)]
 
@@ -101,13 +113,16 @@ def _least_work(case: Case, catalogue: Catalogue) -> Work:
     flops, moved = 0, sum(spec.nbytes for spec in case.outputs)
     if operator := catalogue.get(case.kernel_type):
         # Another writer's attributes may be ones that the declaration does not have.
-        for attrs in (None, case.attrs) if case.attrs else (None,):
+        given = {name: value for name, value in case.attrs.items() if name != AS_WRITTEN}
+        for attrs in (None, given) if given else (None,):
             with suppress(InvalidCase):
                 whole = operator.complete(Case.of(case.kernel_type, case.inputs, (), attrs))
                 flops, moved = operator.flops(whole), operator.bytes_moved(whole)
     # Indices and lengths decide how much of its other tensors a kernel touches, and no table holds their values.
     indexed = any(spec.dtype in ("int32", "int64") for spec in case.inputs)
-    return Work(flops, 0 if indexed else moved, _CACHE_BYTES)
+    # Under expert parallelism the tokens fill only part of a buffer of fixed size, and the list of groups says which.
+    partial = indexed and case.kernel_type.startswith("GroupedMatmul")
+    return Work(0 if partial else flops, 0 if indexed else moved, _CACHE_BYTES)
 
 
 def _unmatchable(good: Mapping[int, Measurement], mapping: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
@@ -117,11 +132,16 @@ def _unmatchable(good: Mapping[int, Measurement], mapping: Mapping[str, Any]) ->
         by_kernel[each.case.kernel_type].append(at)
     for kernel, positions in by_kernel.items():
         rows, lookup = pa.Table.from_pylist([good[at].case.to_json() for at in positions]), lookup_of(kernel, mapping)
-        for find, reason in (
-            (lacks_attributes, "no lengths: the simulator matches attention by its sequence lengths"),
-            (transposed_first, "transposed: the simulator would take this product for the plain one"),
+        # A row that is published as it was written does no harm by never matching.
+        ours = np.array([AS_WRITTEN not in good[at].case.attrs for at in positions])
+        for faulty, reason in (
+            (
+                lacks_attributes(rows, lookup) & ours,
+                "no lengths: the simulator matches attention by its sequence lengths",
+            ),
+            (transposed_first(rows, lookup), "transposed: the simulator would take this product for the plain one"),
         ):
-            yield from ((at, reason) for at, found in zip(positions, find(rows, lookup), strict=True) if found)
+            yield from ((at, reason) for at, found in zip(positions, faulty, strict=True) if found)
 
 
 def _slower_than_larger(good: Mapping[int, Measurement]) -> Iterator[tuple[int, str]]:

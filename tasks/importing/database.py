@@ -30,10 +30,12 @@ from opledger.simulators.tensorcast.database.reader import DURATIONS, DatabaseDi
 from opledger.simulators.tensorcast.database.rows import Row, read_sheets, rows_of
 from opledger.simulators.tensorcast.database.verify import verify
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.readers import Reading, reading_of
 from opledger.simulators.tensorcast.mapping.rules.adoption import adopt_rules
 from opledger.simulators.tensorcast.matching.keys import Lookup, keys_of, lookup_of, readable
 from opledger.storage import ledger
 from opledger.storage.store import Store
+from opledger.tasks.importing.as_written import as_written
 from opledger.tasks.importing.checks import (
     destination_findings,
     gate_findings,
@@ -85,7 +87,8 @@ def import_database(
     collected_ns, doubts, rows = _collected_ns(database, result.findings), list[Finding](), 0
     measurements: list[Measurement] = []
     for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
-        tables = [_Table(sheets[kernel], grid) for kernel in lookup.kernels if kernel in sheets]
+        reading = reading_of(database.mapping, *lookup.kernels)
+        tables = [_Table(sheets[kernel], grid, reading) for kernel in lookup.kernels if kernel in sheets]
         rows += sum(len({row.position for row in table.rows}) for table in tables)
         doubts += (finding for table in tables for finding in table.caveats(lookup))
         measurements += _measurements(tables, lookup, database.mapping, collected_ns)
@@ -158,9 +161,11 @@ def _faults(directory: Path) -> Iterator[Finding]:
 
 
 class _Table:
-    def __init__(self, sheet: Sheet, grid: Sequence[int]) -> None:
-        self.sheet, self.kernel = sheet, sheet.path.stem
+    def __init__(self, sheet: Sheet, grid: Sequence[int], reading: Reading) -> None:
+        self.sheet, self.kernel, self.reading = sheet, sheet.path.stem, reading
         self.rows = list(rows_of(sheet, grid))
+        if reading.as_written:
+            self.rows = list(as_written(sheet, self.rows, reading))
         self._numbers = {heading: numbers(sheet.cells, heading).tolist() for heading in sheet.cells.columns}
         cells = with_origins(sheet.cells, sheet.path) if is_collective(self.kernel) else sheet.cells
         self._texts = {name: cells[name].tolist() for name in _TEXTS if name in cells}
@@ -221,17 +226,21 @@ class _Table:
 def _measurements(
     tables: Sequence[_Table], lookup: Lookup, mapping: Mapping[str, Any], collected_ns: int
 ) -> Iterator[Measurement]:
-    """The tables' rows, numbered in the order in which the simulator tries them. A publication keeps to that order."""
+    """The tables' rows, numbered in the order in which the simulator tries them. A publication keeps to that order.
+
+    Rows that will be published as they were written are numbered as they stand.
+    """
+    verbatim = tables[0].reading.as_written
     overrides = (mapping.get("latency_policy") or {}).get("kernel_overrides") or {}
 
     def turn(table: _Table, row: Row) -> tuple[int, int]:
-        if lookup.mode in ("elementwise", "moe_fused") or is_collective(table.kernel):
+        if verbatim or lookup.mode in ("elementwise", "moe_fused") or is_collective(table.kernel):
             return 0, 0
         preferred = (overrides.get(table.kernel) or {}).get("prefer_profiling_rows") and table.whole_model(row)
         return lookup.kernels.index(table.kernel), -1 if preferred else table.sheet.preference[row.position]
 
     tried = sorted(((table, row) for table in tables for row in table.rows), key=lambda pair: turn(*pair))
-    outranked = _behind_a_profile(tried, lookup)
+    outranked = set() if verbatim else _behind_a_profile(tried, lookup)
     for index, (table, row) in enumerate(tried):
         timings = table.timings(row)
         if not timings:

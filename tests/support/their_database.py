@@ -49,9 +49,9 @@ def collective(message_bytes, microseconds, ranks=16, tier=1):
     return key | {"Duration(us)": microseconds}
 
 
-def write_database(root, stack=A3, entries=None, header=None, **tables):
-    directory, shared = root / str(stack), root / stack.device / "hccl/v8.5"
-    mapping = {"device": stack.device, "communication_data_ref": "../../hccl/v8.5/", **(header or {})}
+def write_database(root, stack=A3, entries=None, header=None, library="hccl/v8.5", **tables):
+    directory, shared = root / str(stack), root / stack.device / library
+    mapping = {"device": stack.device, "communication_data_ref": f"../../{library}/", **(header or {})}
     for folder in (directory, shared):
         folder.mkdir(parents=True, exist_ok=True)
     (directory / "op_mapping.yaml").write_text(

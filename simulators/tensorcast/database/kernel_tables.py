@@ -1,16 +1,19 @@
 """The CSVs of compute kernels."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opledger.core.case import Case
 from opledger.core.finding import Finding
 from opledger.core.method import METHOD_COLUMNS
 from opledger.simulators.tensorcast.database.selection import Selection
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.mapping.readers import reading_of
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.matching.keys import Lookup, asked_spelling, lookup_of
 from opledger.storage.columns import distinct, mapped, with_columns
@@ -25,6 +28,21 @@ CELL_COLUMNS = {
 
 def attribute_column(name: str) -> str:
     return "EP Size" if name == "ep_size" else f"Runtime {name}"
+
+
+def described_cells(case: Case) -> dict[str, str]:
+    """The cells in which a table describes a case: its tensors and its attributes."""
+    cells = case.to_json()
+    tensors = {
+        heading: asked_spelling(cells[name]) if name.endswith("dtypes") else cells[name]
+        for heading, name in CELL_COLUMNS.items()
+    }
+    return tensors | {attribute_column(name): _cell(value) or "" for name, value in case.attrs.items()}
+
+
+def written_text(text: str) -> str:
+    """Another writer's cell or heading, safe to open in a spreadsheet. Negative numbers are no formulas."""
+    return text if re.fullmatch(r"-\d[\d.,;eE-]*", text) else _text(text)
 
 
 def ran_as(kernel_type: str, launched_kernels: str) -> str:
@@ -59,7 +77,8 @@ def _selections(rows: pa.Table, mapping: Mapping[str, Any]) -> Iterator[tuple[Lo
     rows = _filed(rows, as_measured(mapping))
     for lookup in {lookup_of(kernel, mapping): None for kernel in sorted(pc.unique(rows["table"]).to_pylist())}:
         candidates = rows.filter(pc.is_in(rows["table"], pa.array(lookup.kernels)))
-        yield lookup, Selection(candidates, lookup, bool(mapping.get("answers_ranges")))
+        reading = reading_of(mapping, *lookup.kernels)
+        yield lookup, Selection(candidates, lookup, reading, bool(mapping.get("answers_ranges")))
 
 
 def _unlike_alternates(rows: pa.Table, lookup: Lookup) -> Iterator[Finding]:
@@ -114,6 +133,9 @@ def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
     for prefix, counters in (("MicroBench", measured), ("Profiling Average", profiles["counters"].fill_null(""))):
         columns |= {f"{prefix} {name}": column for name, column in _spread_out(counters).items()}
     columns |= {attribute_column(name): column for name, column in _spread_out(rows["attrs"]).items()}
+    if rows["written"].null_count < len(rows):
+        for heading, cells in _spread_out(rows["written"].fill_null("{}"), written_text).items():
+            columns[written_text(heading)] = pc.coalesce(cells, columns.get(heading, cells))
     columns |= {
         "Spread": pc.round(rows["spread"], 3),
         "Samples": rows["sample_count"],
@@ -129,12 +151,13 @@ def _csv_table(rows: pa.Table, candidates: pa.Table) -> pa.Table:
     return pa.table(columns)
 
 
-def _spread_out(objects: pa.ChunkedArray) -> dict[str, pa.Array]:
+def _spread_out(objects: pa.ChunkedArray, spell: Callable[[Any], str | None] | None = None) -> dict[str, pa.Array]:
     """A column for each key in a column of JSON objects."""
     texts, which = distinct(objects)
     values = [json.loads(text or "{}") for (text,) in texts]
     names = sorted({name for value in values for name in value})
-    return {name: pa.array([_cell(value.get(name)) for value in values], pa.string()).take(which) for name in names}
+    cells = {name: [(spell or _cell)(value[name]) if name in value else None for value in values] for name in names}
+    return {name: pa.array(column, pa.string()).take(which) for name, column in cells.items()}
 
 
 def _cell(value: object) -> str | None:

@@ -16,21 +16,29 @@ import pandas as pd
 import pyarrow as pa
 from pydantic import ConfigDict, Field, PositiveInt
 
-from opledger.core.collective import is_collective
+from opledger.core.collective import SIZES, TABLE_COLUMNS, is_collective
 from opledger.core.errors import InputError
 from opledger.documents.strict_yaml import Document, Schema
 from opledger.simulators.tensorcast.database.kernel_tables import AVERAGE, CELL_COLUMNS, PROFILING_AVERAGE
-from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, for_json
+from opledger.simulators.tensorcast.mapping.readers import reading_of
 from opledger.simulators.tensorcast.mapping.respelled import COPY, MEASURED, MEDIAN, copy_tables
 from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads
-from opledger.simulators.tensorcast.mapping.rules.user import POLICIES, MappingEntry, Policy
+from opledger.simulators.tensorcast.mapping.rules.user import MappingEntry, Policy
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import POLICIES
 from opledger.storage.snapshots import require_intact
 
 # The simulator takes a row's time from the first of these columns that holds a positive number.
 DURATIONS = [AVERAGE, PROFILING_AVERAGE, "Duration(us)"]
 CUT_SHORT = "the last line lacks cells or a line ending, so the file may be truncated; if it is whole, end the line"
-# The columns by which the simulator finds a collective's row. It ignores the dtype.
-COLLECTIVE_KEY = ("message_bytes", "num_devices", "topology_tier")
+# The columns by which the simulator finds a collective's row. The older reader ignores the dtype.
+COLLECTIVE_KEY = SIZES
+# The columns of a kernel's table, other than a case's, that an import reads or that a publication writes anew.
+_KNOWN_COLUMNS = re.compile(
+    r"OP State|Accelerator Core|(Profiling Average|MicroBench|Average) .*|(Profiling (Median|Std) |Median |Measured )?"
+    r"Duration\(us\)|Spread|Samples|Cache|Source|Run ID|Measured (Output )?Data Types|Launched Kernels|Respelled|"
+    r"Engine Overhead\(us\)|Unnamed: \d+"
+)
 # `Runtime` columns that only describe a row: they say where it came from, or repeat its shapes.
 _DESCRIPTIVE = re.compile(r"case_id|metadata_completeness|source_profile|.*_shape|.*_shapes_raw")
 # `Runtime` columns that hold a list of integers, even where a cell has only one.
@@ -93,10 +101,16 @@ class DatabaseDirectory:
         shared = sorted(self.communication_directory.glob("hcom_*.csv"))
         return beside | {path.stem: path.resolve() for path in shared}
 
+    def sheet(self, path: Path) -> "Sheet":
+        """Reads one of the `tables`. Under an unknown mode or key, it may do without the usual columns."""
+        return Sheet.read(path, shapeless=bool(reading_of(self.mapping, path.stem).unknown))
+
     def answers_digest(self) -> str:
         """A checksum of all that decides the simulator's answers: the tables, the entries and the policies."""
         rules = {key: self.mapping.get(key) for key in ("operator_mappings", "grid_shape", *POLICIES)}
-        digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
+        # An adopted entry may have numbers beside text as keys, which can be sorted only once all are text.
+        plain = json.loads(json.dumps(for_json(rules)))
+        digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode())
         for path in self.tables().values():
             digest.update(path.read_bytes())
         return digest.hexdigest()[:12]
@@ -120,7 +134,7 @@ class Sheet:
     copied_us: np.ndarray
 
     @classmethod
-    def read(cls, path: Path) -> "Sheet":
+    def read(cls, path: Path, shapeless: bool = False) -> "Sheet":
         try:
             cells = pd.read_csv(path, dtype=str, keep_default_na=False, skip_blank_lines=True).fillna("")
         except pd.errors.EmptyDataError:
@@ -130,7 +144,8 @@ class Sheet:
             raise InputError(f"{path} is not the comma-separated UTF-8 that the simulator reads: {cause}") from None
         if cells.columns[0].startswith("version https://git-lfs"):
             raise NotFetched(f"{path} is a Git LFS pointer, not the table; run `git lfs pull`")
-        needed = ("message_bytes", "num_devices") if is_collective(path.stem) else ("Input Shapes", "Input Data Types")
+        tensors = () if shapeless else ("Input Shapes", "Input Data Types")
+        needed = ("message_bytes", "num_devices") if is_collective(path.stem) else tensors
         absent = [name for name in needed if name not in cells] + [AVERAGE] * cells.columns.intersection(
             DURATIONS
         ).empty
@@ -171,14 +186,23 @@ class Sheet:
         columns["attrs"] = pa.array(list(self._attributes()), pa.string())
         return pa.table(columns)
 
-    def _attributes(self) -> Iterator[str]:
+    def attribute_columns(self) -> dict[str, str]:
+        """The headings that stand for attributes, each with its attribute's name."""
         unprefixed = {"avg_seq_len": "avg_seq_len", "EP Size": "ep_size"}
         names = {heading: name for heading, name in unprefixed.items() if heading in self.cells}
-        names |= {
+        return names | {
             heading: heading.removeprefix("Runtime ")
             for heading in self.cells.columns
             if heading.startswith("Runtime ")
         }
+
+    def other_columns(self) -> list[str]:
+        """The headings that mean nothing to opledger."""
+        known = TABLE_COLUMNS if is_collective(self.path.stem) else (*CELL_COLUMNS, *self.attribute_columns())
+        return [name for name in self.cells.columns if name not in known and not _KNOWN_COLUMNS.fullmatch(name)]
+
+    def _attributes(self) -> Iterator[str]:
+        names = self.attribute_columns()
 
         @cache
         def as_json(*texts: str) -> str:

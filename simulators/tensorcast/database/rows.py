@@ -22,7 +22,10 @@ from opledger.simulators.tensorcast.database.reader import (
     numbers,
 )
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
+from opledger.simulators.tensorcast.mapping.readers import reading_of
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
+
+NO_SHAPE = "no shape: the input shapes are blank or are not whole numbers"
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,17 @@ def read_sheets(database: DatabaseDirectory, findings: list[Finding]) -> dict[st
     """Reads every table, by kernel name.
 
     Raises InputError for a Git LFS pointer, and for an unreadable table that the mapping names and that may hold
-    answers. Any other unreadable file is skipped, with a warning in `findings`.
+    answers, unless it has an unknown mode or key. Any other unreadable file is skipped, with a warning in `findings`.
     """
     entries = queried_entries(as_measured(database.mapping))
     named = {kernel for entry in entries.values() for kernel in kernels_of(entry)}
+    named = {kernel for kernel in named if not reading_of(database.mapping, kernel).unknown}
     sheets = {}
     for kernel, path in database.tables().items():
         try:
             if not is_safe_name(kernel):
                 raise InputError(f"{kernel!r} cannot be a kernel's name")
-            sheets[kernel] = Sheet.read(path)
+            sheets[kernel] = database.sheet(path)
         except InputError as error:
             if isinstance(error, NotFetched) or (kernel in named and not _holds_no_answer(path)):
                 raise
@@ -99,7 +103,7 @@ def _kernels(sheet: Sheet) -> Iterator[Row]:
         if any(spec.shape for spec in inputs):
             yield Row(cells["position"], Case(sheet.path.stem, inputs, outputs, cells["attrs"]))
         else:
-            yield _faulty(sheet, cells["position"], "no shape: the input shapes are blank or are not whole numbers")
+            yield _faulty(sheet, cells["position"], NO_SHAPE)
 
 
 def _specs(shapes: str, dtypes: str, formats: str) -> tuple[TensorSpec, ...]:

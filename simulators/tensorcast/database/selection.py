@@ -11,24 +11,28 @@ import pyarrow.compute as pc
 from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.finding import Finding, Severity
 from opledger.core.measurement import SOURCES
+from opledger.simulators.tensorcast.database import verbatim
+from opledger.simulators.tensorcast.mapping.readers import Reading
 from opledger.simulators.tensorcast.matching.keys import (
     SHARED_WORK,
     Keys,
     Lookup,
     asked_spelling,
     attention_rivals,
-    keys_of,
     lacks_attributes,
     misaligned,
     readable,
     shadowed,
     transposed_first,
 )
+from opledger.simulators.tensorcast.matching.newer import keys_for
 from opledger.simulators.tensorcast.respelling import attention
 from opledger.storage.columns import Flags, Integers, codes, flags, mapped, run_starts, with_columns
 
 # Of rows that differ only in a dtype that the simulator ignores, the lowest here is published.
 _DTYPE_ORDER = {"DT_BF16": 0, "FLOAT16": 1, "FLOAT": 2}
+# The columns in which two timings of one call agree.
+_CALL = ("input_shapes", "input_dtypes", "attrs")
 
 
 class Selection:
@@ -39,13 +43,26 @@ class Selection:
     table      the kernel whose CSV the row goes into
     average    the value for `Average Duration(us)`, or null
     profile    the position in `candidates` of the whole-model timing of the same call, or null
+    written    the cells that replace ours, as JSON, or null
 
     With `ranges`, it is a fault if a measurement gives way to one of different work.
     """
 
-    def __init__(self, candidates: pa.Table, lookup: Lookup, ranges: bool = False) -> None:
+    def __init__(self, candidates: pa.Table, lookup: Lookup, reading: Reading, ranges: bool = False) -> None:
         self.findings: list[Finding] = []
-        self._lookup, self._ranges = lookup, ranges
+        self._lookup, self._reading, self._ranges = lookup, reading, ranges
+        candidates = verbatim.unwrapped(candidates, reading)
+        apart = verbatim.kept_apart(candidates, reading)
+        self.candidates = self.rows = candidates.filter(~apart) if apart.any() else candidates
+        if len(self.candidates):
+            self._leave_out_unmatchable()
+        if len(self.candidates):
+            self._select()
+        if apart.any():
+            self._append_as_written(candidates.filter(apart))
+
+    def _leave_out_unmatchable(self) -> None:
+        candidates, lookup = self.candidates, self._lookup
         unusable = ~readable(candidates[f"{lookup.side}_shapes"]) | ~readable(candidates["input_shapes"])
         self._report(candidates, unusable, "unmatchable", "info", "have no shape for the simulator to match")
         unkeyed = lacks_attributes(candidates, lookup)
@@ -54,13 +71,36 @@ class Selection:
         self._report(candidates, backward, "transposed", "info", "multiply a transposed first input, and are left out")
         if (left_out := unusable | unkeyed | backward).any():
             candidates = candidates.filter(~left_out)
-        self.candidates = self.rows = _without_holes(candidates, misaligned(candidates, lookup))
-        if len(candidates):
-            self._select()
+        candidates = _compacted(candidates, misaligned(candidates, lookup) & flags(candidates["written"].is_null()))
+        if self._reading.by_scale and len(candidates):
+            message = (
+                "have a scale for each token, and miss queries with one for the tensor, which is the simulator's "
+                "default; override the entries without `compute_subcategory`"
+            )
+            self._report(candidates, flags(pc.equal(candidates["source"], "microbench")), "scale", "warning", message)
+            candidates = verbatim.for_scale_lookup(candidates)
+        self.candidates = self.rows = candidates
+
+    def _append_as_written(self, rows: pa.Table) -> None:
+        """Puts rows that cannot be compared after the selected ones, unless one of those is the very same call."""
+        ours, place = self.rows, f"{self._lookup.kernels[0]}.csv"
+        if len(ours):
+            calls = (pc.binary_join_element_wise(*each.select(list(_CALL)).columns, "|") for each in (rows, ours))
+            rows = rows.filter(pc.invert(pc.is_in(*calls)))
+        if len(rows):
+            theirs = verbatim.in_written_order(rows, len(self.candidates))
+            self.candidates = pa.concat_tables([self.candidates, rows])
+            self.rows = pa.concat_tables([ours, theirs]) if len(ours) else theirs
+            if len(ours):
+                message = (
+                    f"{len(theirs)} rows follow {len(ours)} of opledger's as they were written. It has no model of "
+                    f"{self._reading.unknown}, so it cannot tell which of them answers a query"
+                )
+                self.findings.append(Finding("unknown-key", "warning", message, place))
 
     def _select(self) -> None:
         rows, lookup = self.candidates, self._lookup
-        keys = keys_of(rows, replace(lookup, by_batch=True))
+        keys = keys_for(rows, replace(lookup, by_batch=True), self._reading)
         source = codes(SOURCES.index, rows["source"])
         dtype = codes(lambda cell: _DTYPE_ORDER.get(cell.split(";")[0], 3), rows[f"{lookup.side}_dtypes"])
         # Of cases that the simulator cannot tell apart, the largest wins before the newest, so that the choice holds
@@ -77,7 +117,7 @@ class Selection:
         copy, same_call = own.copy(), own.copy()
         if not own.all():
             copy = _alike(rows, winner, "case_id", "source")
-            same_call = _alike(rows, winner, "input_shapes", "input_dtypes", "attrs")
+            same_call = _alike(rows, winner, *_CALL)
         profile = np.full(len(rows), -1)
         timings = order[(same_call & profiled)[order]][::-1]
         profile[winner[timings]] = timings
@@ -105,6 +145,7 @@ class Selection:
         )
         dtypes = self.rows[f"{lookup.side}_dtypes"]
         respelled = flags(mapped(lambda cell: asked_spelling(cell) != cell, dtypes, kind=pa.bool_()))
+        respelled &= flags(self.rows["written"].is_null())
         message = "were measured in float16 and are published as DT_BF16, the simulator's name for both"
         self._report(self.rows, respelled, "dtype-spelling", "warning", message)
 
@@ -117,9 +158,10 @@ class Selection:
         losers = np.zeros(len(own), bool)
         if self._lookup.mode != "attention":
             return losers
-        winners, keys = np.flatnonzero(own), keys_of(self.candidates, self._lookup)
+        winners, keys = np.flatnonzero(own), keys_for(self.candidates, self._lookup, self._reading)
         cases = map(Case.from_json, self.candidates.select(list(CASE_COLUMNS)).take(winners).to_pylist())
-        copyable = [self._lookup.kernels == (attention.KERNEL,) and bool(attention.point_of(case)) for case in cases]
+        copied = self._lookup.kernels == (attention.KERNEL,) and not self._reading.newer
+        copyable = [copied and bool(attention.point_of(case)) for case in cases]
         rivals: dict[int, list[int]] = defaultdict(list)
         for first, second in attention_rivals(keys.take(winners)):
             if not (copyable[first] and copyable[second]):
@@ -169,15 +211,16 @@ def _alike(rows: pa.Table, other: Integers, *columns: str) -> Flags:
     return flags(reduce(pc.and_, (pc.equal(rows[column], rows[column].take(other)) for column in columns)))
 
 
-def _without_holes(rows: pa.Table, holed: Flags) -> pa.Table:
+def without_holes(shapes: str, cell: str) -> str:
+    """A cell of shapes, dtypes or formats, without the slots that have no shape."""
+    return ";".join(item for shape, item in zip(shapes.split(";"), cell.split(";"), strict=False) if shape)
+
+
+def _compacted(rows: pa.Table, holed: Flags) -> pa.Table:
     if not holed.any():
         return rows
-
-    def compacted(shapes: str, cell: str) -> str:
-        return ";".join(item for shape, item in zip(shapes.split(";"), cell.split(";"), strict=False) if shape)
-
     names = ("input_shapes", "input_dtypes", "input_formats")
     mended = {
-        name: pc.if_else(holed, mapped(compacted, rows["input_shapes"], rows[name]), rows[name]) for name in names
+        name: pc.if_else(holed, mapped(without_holes, rows["input_shapes"], rows[name]), rows[name]) for name in names
     }
     return with_columns(rows, **mended)

@@ -1,6 +1,7 @@
 """Finding what would make the simulator misread a database, whoever wrote it."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,18 +12,21 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, Severity
 from opledger.core.hardware import grid_of
+from opledger.core.tensors import dtype_name
+from opledger.simulators.tensorcast.database.collective_tables import SPLIT_COLUMNS, compared_dtype
 from opledger.simulators.tensorcast.database.copy_checks import copy_findings
 from opledger.simulators.tensorcast.database.reader import CUT_SHORT, DURATIONS, DatabaseDirectory, Sheet, numbers
+from opledger.simulators.tensorcast.database.selection import without_holes
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
 from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.readers import Reading, reading_of
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
-from opledger.simulators.tensorcast.mapping.rules.contract import is_generated
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import is_generated
 from opledger.simulators.tensorcast.matching.keys import (
     ASKED_DTYPES,
     Lookup,
     asked_spelling,
     attention_rivals,
-    keys_of,
     lacks_attributes,
     lookup_of,
     misaligned,
@@ -30,9 +34,14 @@ from opledger.simulators.tensorcast.matching.keys import (
     shadowed,
     transposed_first,
 )
+from opledger.simulators.tensorcast.matching.newer import keys_for
 from opledger.simulators.tensorcast.matching.padding import passed_over
 from opledger.storage import snapshots
 from opledger.storage.columns import Flags, flags, mapped, run_starts, with_columns
+
+# The spellings of a collective's dtype that the newer reader can match.
+_MATCHED_DTYPES = (*ASKED_DTYPES, "BF16", "BFP16", "DT_FLOAT", "FLOAT32", "FP32", "DT_INT8", "DT_INT32")
+_COUNTS = re.compile(r"\[\d+(,\d+)*\]")
 
 
 def verify_tree(path: Path) -> list[Finding]:
@@ -62,17 +71,23 @@ def verify(directory: Path) -> Iterator[Finding]:
     sheets: dict[str, Sheet] = {}
     for kernel, path in database.tables().items():
         try:
-            sheets[kernel] = Sheet.read(path)
+            sheets[kernel] = database.sheet(path)
         except InputError as error:
             yield Finding("file", "error", str(error), str(path))
             continue
         yield from _duration_findings(sheets[kernel])
     sheets = {kernel: sheet for kernel, sheet in sheets.items() if not np.isnan(sheet.latency).all()}
     grid = grid_of(str(database.mapping.get("device")), database.mapping.get("grid_shape"), default=())
-    for kernel in filter(is_collective, sheets):
-        yield from _collective_findings(sheets[kernel], grid)
-    for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets if not is_collective(kernel)}:
-        yield from _kernel_findings([sheets[kernel] for kernel in lookup.kernels if kernel in sheets], lookup)
+    for lookup in {lookup_of(kernel, database.mapping): None for kernel in sheets}:
+        own = [sheets[kernel] for kernel in lookup.kernels if kernel in sheets]
+        reading = reading_of(database.mapping, *lookup.kernels)
+        if reading.unknown:
+            message = f"only its durations are checked, because opledger has no model of {reading.unknown}"
+            yield from (Finding("unchecked", "warning", message, str(sheet.path)) for sheet in own)
+        elif is_collective(lookup.kernels[0]):
+            yield from _collective_findings(own[0], grid, reading)
+        else:
+            yield from _kernel_findings(own, lookup, reading)
     yield from copy_findings(database, sheets)
     yield from coverage_findings(as_measured(database.mapping), sheets, place)
 
@@ -106,7 +121,7 @@ def _duration_findings(sheet: Sheet) -> Iterator[Finding]:
     yield from _each(sheet, none & ~written, "awaiting", "info", "awaits measurement")
 
 
-def _collective_findings(sheet: Sheet, grid: Sequence[int] | None) -> Iterator[Finding]:
+def _collective_findings(sheet: Sheet, grid: Sequence[int] | None, reading: Reading) -> Iterator[Finding]:
     size, ranks, tier = (numbers(sheet.cells, name) for name in ("message_bytes", "num_devices", "topology_tier"))
     timed = ~np.isnan(sheet.latency)
     yield from _each(
@@ -118,10 +133,24 @@ def _collective_findings(sheet: Sheet, grid: Sequence[int] | None) -> Iterator[F
         yield from _each(
             sheet, timed & ~fits, "tier", "error", f"no group of that size has that tier on grid {list(grid)}"
         )
-    first: dict[tuple[float, ...], int] = {}
-    dtypes = sheet.cells["dtype"].tolist() if "dtype" in sheet.cells else [""] * len(size)
+    dtypes, sent, received = (
+        sheet.cells[name].str.replace(r"\s", "", regex=True).tolist() if name in sheet.cells else [""] * len(size)
+        for name in ("dtype", *SPLIT_COLUMNS)
+    )
+    if reading.by_dtype:
+        message = "`match_dtype` is set, and the simulator never asks for this dtype spelling, so the row never matches"
+        yield from _each(sheet, timed & ~np.isin(dtypes, _MATCHED_DTYPES), "dtype-spelling", "error", message)
+    if reading.by_splits:
+        unsplit = np.array([not all(map(_COUNTS.fullmatch, cells)) for cells in zip(sent, received, strict=True)])
+        message = (
+            f"`match_split_sizes` is set, so the row never matches without JSON lists in {' and '.join(SPLIT_COLUMNS)}"
+        )
+        yield from _each(sheet, timed & unsplit, "splits", "error", message)
+    first: dict[tuple[object, ...], int] = {}
     for row in np.flatnonzero(timed).tolist():
-        if (winner := first.setdefault((size[row], ranks[row], np.nan_to_num(tier[row])), row)) != row:
+        dtype = reading.by_dtype and compared_dtype(dtype_name(dtypes[row]))
+        key = (size[row], ranks[row], np.nan_to_num(tier[row]), dtype, reading.by_splits and (sent[row], received[row]))
+        if (winner := first.setdefault(key, row)) != row:
             yield _same_key((sheet, row), (sheet, winner), dtypes[row] != dtypes[winner])
 
 
@@ -135,13 +164,14 @@ def _same_key(loser: tuple[Sheet, int], winner: tuple[Sheet, int], other_dtype: 
     return Finding("two-dtypes" if other_dtype else "duplicate", "error", message, loser[0].place(loser[1]))
 
 
-def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Table:
+def _matchable(sheet: Sheet, lookup: Lookup, reading: Reading, findings: list[Finding]) -> pa.Table:
     """A sheet's rows that have a latency and can be matched. The faults of the others go to `findings`."""
     rows = sheet.kernel_rows()
     usable = ~np.isnan(sheet.latency) & ~sheet.respelled
 
     def misspelled(cell: str) -> bool:
         compared = ";".join(filter(None, cell.split(";")[: lookup.compared]))
+        compared = compared.replace("DT_FLOAT16", "DT_BF16") if reading.by_scale else compared
         return bool(compared) and asked_spelling(compared) != compared
 
     faults = (
@@ -151,7 +181,7 @@ def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Tabl
             f"the {lookup.side} shapes are blank or unreadable, so the simulator raises",
         ),
         (
-            misaligned(rows, lookup),
+            misaligned(rows, lookup) & (not reading.newer),
             "hole",
             "an empty slot comes before a compared input, which shifts the dtypes; remove it",
         ),
@@ -162,7 +192,7 @@ def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Tabl
         ),
         (lacks_attributes(rows, lookup), "attention", "`Runtime avg_seq_len` is blank, so the row never matches"),
         (
-            flags(mapped(misspelled, rows[f"{lookup.side}_dtypes"], kind=pa.bool_())),
+            flags(mapped(misspelled, _compared_dtypes(rows, lookup, reading), kind=pa.bool_())),
             "dtype-spelling",
             f"the simulator never asks for this dtype spelling; it knows {', '.join(ASKED_DTYPES)}",
         ),
@@ -170,13 +200,24 @@ def _matchable(sheet: Sheet, lookup: Lookup, findings: list[Finding]) -> pa.Tabl
     for faulty, check, message in faults:
         findings += _each(sheet, usable & faulty, check, "error", message)
         usable &= ~faulty
+    if reading.newer and lookup.mode == "attention" and "Runtime phase" in sheet.cells:
+        message = "`Runtime phase` is blank, so the row misses every query that says its phase"
+        findings += _each(
+            sheet, usable & (sheet.cells["Runtime phase"] == "").to_numpy(), "attention", "warning", message
+        )
     return with_columns(rows, preference=sheet.preference, latency=sheet.latency).filter(usable)
 
 
-def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
+def _compared_dtypes(rows: pa.Table, lookup: Lookup, reading: Reading) -> pa.ChunkedArray:
+    """Each row's dtypes. The newer reader drops that of an empty slot with it."""
+    shapes, dtypes = rows[f"{lookup.side}_shapes"], rows[f"{lookup.side}_dtypes"]
+    return pa.chunked_array([mapped(without_holes, shapes, dtypes)]) if reading.newer else dtypes
+
+
+def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup, reading: Reading) -> list[Finding]:
     """The faults of tables that the simulator searches as one: rows that never match, and rows that others hide."""
     findings: list[Finding] = []
-    tables = [_matchable(sheet, lookup, findings) for sheet in sheets]
+    tables = [_matchable(sheet, lookup, reading, findings) for sheet in sheets]
     rows = pa.concat_tables(tables)
     if not len(rows):
         return findings
@@ -190,7 +231,7 @@ def _kernel_findings(sheets: Sequence[Sheet], lookup: Lookup) -> list[Finding]:
         return sheets[file[row]], int(position[row])
 
     # Of the rows with one key, the first that is tried wins. The others are duplicates.
-    keys = keys_of(rows, lookup)
+    keys = keys_for(rows, lookup, reading)
     order = np.lexsort((precedence, *keys.whole.T))
     starts = run_starts(keys.whole[order])
     winners, dtypes = order[starts], rows[f"{lookup.side}_dtypes"]

@@ -15,19 +15,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from opledger.collectors.operators.catalogue import load_catalogue
-from opledger.core.collective import is_collective
+from opledger.core.collective import TABLE_COLUMNS, is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
 from opledger.core.gate import SKEWED, WAITING_KERNELS
 from opledger.core.hardware import grid_of
 from opledger.core.method import CAPTURED
-from opledger.core.stack import Stack
+from opledger.core.stack import Stack, is_safe_name
 from opledger.simulators.tensorcast.database import overheads
 from opledger.simulators.tensorcast.database.carrying import carry_over, published_mapping
-from opledger.simulators.tensorcast.database.collective_tables import collective_tables
+from opledger.simulators.tensorcast.database.collective_tables import collective_tables, readings_of_collectives
 from opledger.simulators.tensorcast.database.copy_tables import published_tables, respelling_for
 from opledger.simulators.tensorcast.database.evidence import evidence_of
-from opledger.simulators.tensorcast.database.kernel_tables import cases_in_tables
+from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE, cases_in_tables
 from opledger.simulators.tensorcast.database.origins import origins_set_aside
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.mapping.checks import contract_findings, coverage_findings
@@ -110,7 +110,7 @@ def cases_to_publish(store: Store, stack: Stack, run_id: str) -> int:
     """How many of a run's cases the stack's own tables would hold, if it were published now."""
     rows = methods.publishable(store, stack)
     mapping = mapping_for(stack, store.rules(stack), references(), evidence_of(stack, rows))
-    collectives = collective_tables(rows.filter(grids.are_collectives(rows)), {})
+    collectives = collective_tables(rows.filter(grids.are_collectives(rows)), mapping)
     run_ids = [each for _, table in collectives for each in table["Run ID"].to_pylist()]
     kernels = cases_in_tables(rows.filter(pc.invert(grids.are_collectives(rows))), mapping)
     return run_ids.count(run_id) + sum(own == run_id for own, _ in kernels)
@@ -243,7 +243,8 @@ def _finish_pool(
     everything = newest([*(each.collectives for each in members), *others])
     choices = {name: chosen for each in members for name, chosen in each.choices.methods.items() if is_collective(name)}
     usual = grids.largest(device, everything) or tuple(members[0].mapping["grid_shape"])
-    for each in members:
+    readings = [readings_of_collectives(each.mapping) for each in members]
+    for each, reading in zip(members, readings, strict=True):
         own: list[Finding] = []
         grid = grid_of(device, each.choices.grid or grids.largest(device, each.collectives) or usual)
         chosen = methods.of_one_cluster(everything, each.choices.cluster, [])
@@ -253,6 +254,9 @@ def _finish_pool(
         each.mapping["grid_shape"] = list(grid)
         apart = f"+grid_{'x'.join(map(str, grid))}" * (grid != usual)
         apart += f"+cluster_{each.choices.cluster}" * (len(chosen) < len(everything))
+        if len(set(readings)) > 1 and any(one.as_written for one in reading):
+            # Its tables have rows by dtype or by splits, which the other stacks' reader would mix up.
+            apart += f"+matched_{each.stack.framework}_{each.stack.version}"
         each.mapping["communication_data_ref"] = each.mapping["communication_data_ref"].rstrip("/") + apart + "/"
         counts[each.stack] = each.rows + _finish(draft / str(each.stack), each.mapping, pooled, own)
         findings += _placed(own, each.stack)
@@ -263,8 +267,11 @@ def _finish(directory: Path, mapping: dict[str, Any], collectives: pa.Table, fin
     """Writes a stack's communication tables and its mapping. Returns the tables' rows."""
     directory.mkdir(parents=True, exist_ok=True)
     shared = Path(os.path.normpath(directory / mapping["communication_data_ref"]))
-    tables = collective_tables(collectives, mapping.get("dispatch_overhead_us", {}))
-    rows = sum(_write(shared, kernel, table, quoting="none") for kernel, table in origins_set_aside(tables, shared))
+    rows = 0
+    for kernel, table in origins_set_aside(collective_tables(collectives, mapping), shared):
+        plain = set(table.column_names) <= {*TABLE_COLUMNS, PROFILING_AVERAGE}
+        plain = plain and all(map(is_safe_name, table["dtype"].to_pylist()))
+        rows += _write(shared, kernel, table, quoting="none" if plain else "needed")
     for result in mapping.get("engine_validation", {}).values():
         result["measured_since"] = result.get("database") != DatabaseDirectory(directory, mapping).answers_digest()
     (directory / FILE_NAME).write_text(render(mapping), encoding="utf-8")

@@ -12,6 +12,7 @@ import pandas as pd
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.tensors import NZ, TensorSpec, dtype_name, from_cells
+from opledger.simulators.tensorcast.database.collective_tables import SPLIT_COLUMNS, uneven_splits
 from opledger.simulators.tensorcast.database.kernel_tables import PROFILING_AVERAGE
 from opledger.simulators.tensorcast.database.origins import with_origins
 from opledger.simulators.tensorcast.database.reader import DURATIONS, Sheet, numbers, without_descriptions
@@ -25,14 +26,19 @@ _TENSOR = re.compile(r"([\w.]+)\[((?:\d{1,15},)*\d{1,15})?\](:nz)?", re.ASCII)
 _SIZES = re.compile(r"\[([\d,]+)\]")
 
 
-def measured_rows(sheet: Sheet) -> pd.DataFrame:
+def measured_rows(sheet: Sheet, other_columns: bool = False) -> pd.DataFrame:
     """The sheet's usable rows, microbenchmarks before profiles. Of rows with one measured key, the first is kept.
 
-    The columns are MEASURED_KEY, `latency_us`, `spread`, `source`, `run_id` and `sheet_position`.
+    The columns are MEASURED_KEY, `latency_us`, `spread`, `source`, `run_id` and `sheet_position`. With
+    `other_columns`, the columns that mean nothing to opledger count as attributes, since they may tell rows apart.
     """
     collective = is_collective(sheet.path.stem)
     cells = with_origins(sheet.cells, sheet.path) if collective else sheet.cells
     rows = _collectives(cells) if collective else _kernels(sheet)
+    if other_columns and (names := [name for name in sheet.other_columns() if name not in SPLIT_COLUMNS]):
+        others = ({name: text for name, text in line.items() if text} for line in cells[names].to_dict("records"))
+        pairs = zip(rows["attrs"], others, strict=True)
+        rows["attrs"] = [attrs and to_json(json.loads(attrs) | more) for attrs, more in pairs]
     profiled = sheet.preference == DURATIONS.index(PROFILING_AVERAGE)
     spread = numbers(cells, "Spread")
     rows = rows.assign(
@@ -48,15 +54,16 @@ def measured_rows(sheet: Sheet) -> pd.DataFrame:
 
 
 def _collectives(cells: pd.DataFrame) -> pd.DataFrame:
-    def attrs(size: float, ranks: float, tier: float, dtype: str) -> str | None:
+    def attrs(size: float, ranks: float, tier: float, dtype: str, *splits: str) -> str | None:
         if not (0 < size < 2**63 and 0 < ranks < 2**63):
             return None
         known = {"dtype": dtype_name(dtype) or None, "topology_tier": int(tier) if np.isfinite(tier) else None}
         counts = {"message_bytes": int(size), "num_devices": int(ranks)}
-        return to_json(counts | {name: value for name, value in known.items() if value is not None})
+        uneven = uneven_splits(dict(zip(SPLIT_COLUMNS, splits, strict=True)), int(ranks), int(size), dtype_name(dtype))
+        return to_json(counts | uneven | {name: value for name, value in known.items() if value is not None})
 
     counts = (numbers(cells, name) for name in ("message_bytes", "num_devices", "topology_tier"))
-    described = list(map(attrs, *counts, cells.get("dtype", [""] * len(cells))))
+    described = list(map(attrs, *counts, *(cells.get(name, [""] * len(cells)) for name in ("dtype", *SPLIT_COLUMNS))))
     return pd.DataFrame({"attrs": described}, cells.index, dtype=object).assign(inputs="", outputs="")
 
 

@@ -12,8 +12,10 @@ import pyarrow as pa
 
 from opledger.core.collective import is_collective
 from opledger.core.errors import InputError, OpledgerError
+from opledger.simulators.tensorcast.database.collective_tables import SPLIT_COLUMNS
 from opledger.simulators.tensorcast.database.reader import Sheet
 from opledger.simulators.tensorcast.lookup.rows import canonical, label, measured_rows, outline
+from opledger.simulators.tensorcast.mapping.readers import Reading
 from opledger.simulators.tensorcast.matching.keys import Lookup
 from opledger.storage.columns import Integers
 
@@ -61,8 +63,8 @@ class _Line:
 class Table:
     """One kernel's rows, searched by their measured key. A row's position is its place in `rows`, not in the file."""
 
-    def __init__(self, sheet: Sheet, lookup: Lookup) -> None:
-        rows = measured_rows(sheet)
+    def __init__(self, sheet: Sheet, lookup: Lookup, reading: Reading) -> None:
+        rows, self.reading = measured_rows(sheet, other_columns=bool(reading.unknown)), reading
         self.kernel, self.rows, self.lookup, self._sheet = sheet.path.stem, rows, lookup, sheet
         self.inputs: list[str] = rows["inputs"].tolist()
         self.outputs: list[str] = rows["outputs"].tolist()
@@ -72,7 +74,7 @@ class Table:
         self.needed = [name for name in _NEEDED_ATTRS if name in self.attr_names]
         self.size_attrs = [name for name in SIZE_ATTRS if name in self.attr_names]
         # The simulator ignores the inputs after these, so a question may leave them out.
-        self.compared = None if lookup.mode == "elementwise" else lookup.compared
+        self.compared = None if lookup.mode == "elementwise" or reading.unknown else lookup.compared
         self.latency_us: list[float] = rows["latency_us"].tolist()
         # Built on first use, once for each number of inputs that a question names.
         self._indexes: dict[int, dict[tuple[Any, ...], list[int]]] = {}
@@ -120,7 +122,11 @@ class Table:
         found = self._indexes[count].get(key, [])
         if attrs or outputs:
             found = [
-                at for at in found if attrs.items() <= self.attrs[at].items() and outputs in ("", self.outputs[at])
+                at
+                for at in found
+                if attrs.items() <= self.attrs[at].items()
+                and outputs in ("", self.outputs[at])
+                and not _unasked_splits(attrs, self.attrs[at])
             ]
         # A row with exactly these inputs goes before rows that only start with them.
         return [at for at in found if self.inputs[at] == inputs] or found if len(found) > 1 else found
@@ -144,6 +150,10 @@ class Table:
             self._families[count] = self._families_of(count)
         family = self._families[count].get(template)
         question = f"{self.kernel} {label(inputs, attrs)}{f' giving {outputs}' if outputs else ''} was not measured"
+        if self.reading.unknown:
+            raise NotMeasured(
+                f"{question}, and opledger does not interpolate without a model of {self.reading.unknown}"
+            )
         if family is None:
             forms = [label(form.replace("{}", "*"), {}) for form in self._families[count]]
             has = " or ".join(forms[:3]) + "..." * (len(forms) > 3)
@@ -225,9 +235,14 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
+def _unasked_splits(wanted: Attrs, row: Attrs) -> bool:
+    """An all-to-all whose ranks get unequal shares answers only a question that names them."""
+    return SPLIT_COLUMNS[0] in row and wanted.keys().isdisjoint(SPLIT_COLUMNS)
+
+
 def _same_kind(wanted: Attrs, row: Attrs, wanted_size: int, row_size: int) -> bool:
     """Whether a row has the wanted attributes, apart from those that change along with the interpolated size."""
-    return all(
+    return not _unasked_splits(wanted, row) and all(
         row.get(name) == value or (name in _FOLLOWING_ATTRS and (value, row.get(name)) == (wanted_size, row_size))
         for name, value in wanted.items()
     )

@@ -1,15 +1,17 @@
 """The tables of one stack's database, ours or not."""
 
 from pathlib import Path
+from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.core.hardware import grid_of
 from opledger.core.stack import DeviceKind, Stack
 from opledger.documents.paths import user_path
 from opledger.documents.strict_yaml import suggest
-from opledger.simulators.tensorcast.database.reader import DatabaseDirectory, Sheet
+from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.table import NotMeasured, Table
-from opledger.simulators.tensorcast.mapping.generate import FILE_NAME
+from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, for_json
+from opledger.simulators.tensorcast.mapping.readers import reading_of
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
 
@@ -30,8 +32,9 @@ class Tables:
 
     def __init__(self, directory: Path) -> None:
         database = DatabaseDirectory.open(directory)
-        self.directory, self.mapping, self.paths = directory, as_measured(database.mapping), database.tables()
-        self._published = database.mapping
+        self.directory, self.paths = directory, database.tables()
+        self.mapping: dict[str, Any] = for_json(as_measured(database.mapping))
+        self._database = database
         self._read: dict[str, Table] = {}
 
     @classmethod
@@ -54,7 +57,7 @@ class Tables:
 
     def lookup_of(self, kernel: str) -> Lookup:
         """How the kernel's rows are told apart, which re-spelling makes finer than `mapping` says."""
-        return lookup_of(kernel, self._published)
+        return lookup_of(kernel, self._database.mapping)
 
     def __getitem__(self, kernel: str) -> Table:
         if kernel not in self._read:
@@ -62,7 +65,8 @@ class Tables:
                 remedy = suggest(kernel, self.paths) if self.paths else "it has no tables at all"
                 raise NotMeasured(f"the database has no table of {kernel}; {remedy}")
             try:
-                self._read[kernel] = Table(Sheet.read(self.paths[kernel]), lookup_of(kernel, self.mapping))
+                lookup, sheet = lookup_of(kernel, self.mapping), self._database.sheet(self.paths[kernel])
+                self._read[kernel] = Table(sheet, lookup, reading_of(self.mapping, *lookup.kernels))
             except OSError as error:
                 raise InputError(f"cannot read {self.paths[kernel]}: {error.strerror}") from error
         return self._read[kernel]

@@ -5,8 +5,10 @@ from typing import Any
 
 from opledger.core.finding import Finding
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
-from opledger.simulators.tensorcast.mapping.rules.builtin import common_ops, views
-from opledger.simulators.tensorcast.mapping.rules.contract import CACHE_KERNEL, CONTRACT_OPS, entry_faults, is_generated
+from opledger.simulators.tensorcast.mapping.readers import unknown_findings
+from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, OLDER, common_ops, views
+from opledger.simulators.tensorcast.mapping.rules.contract import CACHE_KERNEL, CONTRACT_OPS, entry_faults
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import is_generated, reader_of
 
 
 def contract_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:
@@ -26,6 +28,13 @@ def contract_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Findin
 
 def coverage_findings(mapping: Mapping[str, Any], tables: Collection[str], place: str) -> Iterator[Finding]:
     """`tables` names the kernels that have rows."""
+    yield from unknown_findings(mapping, place)
+    if mapping.get("answers_ranges") and reader_of(mapping) == NEWER:
+        message = (
+            f"is for TensorCast {NEWER}, which cannot read the copies that answer attention, RoPE and experts between "
+            f"measured sizes; `reader: {OLDER}` in the stack's overrides.yaml publishes them for the older one"
+        )
+        yield Finding("reader", "warning", message, place)
     named = (kernels_of(entry) for entry in queried_entries(mapping).values())
     empty = sorted({kernels[0] for kernels in named if kernels and not any(kernel in tables for kernel in kernels)})
     if empty:

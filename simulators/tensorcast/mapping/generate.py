@@ -1,5 +1,6 @@
 """Generating a stack's op_mapping.yaml from its rules and from what the profiler saw."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ import yaml
 from opledger.core.collective import KERNEL_TYPES, is_collective
 from opledger.core.hardware import grid_of
 from opledger.core.stack import Stack
-from opledger.simulators.tensorcast.mapping.rules.builtin import Entry, Rules, builtin_rules, kernel_keys
+from opledger.simulators.tensorcast.mapping.rules.builtin import OLDER, Entry, Rules, builtin_rules, kernel_keys
 from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
-from opledger.simulators.tensorcast.mapping.rules.user import apply_user_rules
+from opledger.simulators.tensorcast.mapping.rules.user import apply_user_rules, chosen_reader
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import READER
 
 FILE_NAME = "op_mapping.yaml"
 # The built-in rule files for a stack that is measured through an engine, each with the kernel that it needs from it.
@@ -51,7 +53,8 @@ def mapping_for(
 ) -> dict[str, Any]:
     """With `ranges`, the stack's rules count as those of one that answers ranges, whatever its files say."""
     evidence = evidence or ObservedKernels()
-    rules = builtin_rules(stack)
+    reader = chosen_reader(user_rules) if user_rules else OLDER
+    rules = builtin_rules(stack, reader)
     _follow_evidence(rules, evidence.launched)
     if user_rules:
         engine_rules = [name for name, kernel in ENGINE_RULES.items() if kernel in evidence.by_engine]
@@ -74,6 +77,7 @@ def mapping_for(
         "collection_date": evidence.collection_date,
         "grid_shape": list(grid_of(stack.device, evidence.grid)),
         "communication_data_ref": f"../../{library}/",
+        READER: reader,
     }
     provenance = {"generator": "opledger", "stack": str(stack), "rules": rules.sources, **evidence.provenance}
     if stack.kind != "npu":
@@ -85,7 +89,8 @@ def mapping_for(
         "operator_mappings": dict(sorted(rules.entries.items())),
         "torch_npu_reference": dict(sorted((collectives | known | dict(references or {})).items())),
     }
-    return header | rules.settings | calibration | body
+    # A key that is passed on must not replace one of the header's.
+    return header | rules.settings | header | calibration | body
 
 
 def _calibrated(stack: Stack) -> str:
@@ -94,7 +99,7 @@ def _calibrated(stack: Stack) -> str:
 
 def library_of(stack: Stack, mapping: Mapping[str, Any]) -> str:
     """The name of a stack's communication library. Stacks of one device that have the same share their collectives."""
-    directory = re.sub(r"\+(grid|cluster|kept)_.*", "", mapping["communication_data_ref"])
+    directory = re.sub(r"\+(grid|cluster|kept|matched)_.*", "", mapping["communication_data_ref"])
     return directory.rstrip("/").removesuffix(_calibrated(stack))
 
 
@@ -105,6 +110,16 @@ def render(mapping: Mapping[str, Any]) -> str:
         lines.append(f"The kernel names are Ascend's, which the simulator needs. The times are {stack.device}'s own.")
     text = yaml.dump(mapping, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
     return "".join(f"# {line}\n" for line in lines) + text
+
+
+def for_json(value: Any) -> Any:
+    """A mapping with text in place of what JSON lacks, such as a date or an infinity under an adopted key."""
+    if isinstance(value, dict):
+        return {for_json(key): for_json(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(for_json, value))
+    finite = isinstance(value, float) and math.isfinite(value)
+    return value if finite or isinstance(value, str | int | None) else str(value)
 
 
 class _Dumper(yaml.CSafeDumper):

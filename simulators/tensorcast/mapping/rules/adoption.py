@@ -8,16 +8,26 @@ from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
-from opledger.simulators.tensorcast.mapping.rules.builtin import builtin_rules
-from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults, is_generated
-from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, POLICIES, save_answers_ranges, save_rules
+from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, builtin_rules
+from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
+from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, chosen_reader, save_answers_ranges, save_rules
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import (
+    PASSED_ON,
+    POLICIES,
+    READER,
+    is_generated,
+    reader_of,
+    unknown_top_level,
+)
 
 
 def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place: str) -> Iterator[Finding]:
     """An entry that agrees with ours is not frozen: it keeps its notes, and goes on following the evidence."""
     earlier = Document.read(directory / ADOPTED).data if (directory / ADOPTED).exists() else {}
     mapping = as_measured(mapping)
-    ours, theirs = builtin_rules(stack).entries, mapping["operator_mappings"]
+    # Entries of an earlier import stay, and with them the newer reader that they may need.
+    reader = NEWER if earlier.get(READER) == NEWER else reader_of(mapping)
+    ours, theirs = builtin_rules(stack, chosen_reader(directory, reader)).entries, mapping["operator_mappings"]
     entries, notes, references = (
         {name: value for name, value in earlier.get(section, {}).items() if name not in theirs}
         for section in ("operator_mappings", "notes", "torch_npu_reference")
@@ -43,6 +53,14 @@ def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place
         # Rows that opledger measured can be re-spelled again. Another writer's are published as they came.
         **({"adopted_from": "opledger"} if is_generated(mapping) else {}),
     }
+    if reader == NEWER:
+        content[READER] = NEWER
+        message = (
+            f"is for TensorCast {NEWER} or later, and so is the stack's database unless its overrides say otherwise"
+        )
+        yield Finding("reader", "info", message, place)
+    if passed_on := {key: mapping[key] for key in unknown_top_level(mapping)}:
+        content[PASSED_ON] = passed_on
     if mapping.get("answers_ranges"):
         save_answers_ranges(directory)
     save_rules(directory / ADOPTED, content)

@@ -14,6 +14,10 @@ from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document, OneOrMore, Schema
 
 Entry = dict[str, Any]
+# TensorCast's readers, by their commits in msmodeling. opledger runs the older one, and has only read the newer.
+Reader = Literal["84fec85", "04861ff"]
+OLDER: Reader = "84fec85"
+NEWER: Reader = "04861ff"
 Overheads = dict[Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"], dict[int, NonNegativeFloat]]
 
 
@@ -35,6 +39,7 @@ class _RuleFile(Schema):
     rules: list[_Rule] = []
     profiled: list[OneOrMore[str]] = []
     amended: dict[str, Entry] = {}
+    alternates: dict[str, list[str]] = {}
 
 
 @dataclass
@@ -47,8 +52,11 @@ class Rules:
     dispatch_overhead_us: Overheads = field(default_factory=dict)
 
 
-def builtin_rules(stack: Stack) -> Rules:
-    """What the built-in declarations serve, then the base rules, then an Ascend stack's nearest overlay."""
+def builtin_rules(stack: Stack, reader: Reader = OLDER) -> Rules:
+    """What the built-in declarations serve, then the base rules, then an Ascend stack's nearest overlay.
+
+    For the newer reader, each of those files' `-newer` companion follows, where it has one.
+    """
     names = [_nearest(stack)] if stack.kind == "npu" else ["base"]
     while names[0] != "base":
         names.insert(0, _files()[names[0]].extends)
@@ -59,6 +67,9 @@ def builtin_rules(stack: Stack) -> Rules:
             rules.dispatch_overhead_us = copy.deepcopy(_files()[name].dispatch_overhead_us)
     if stack.kind == "npu" and _files()[names[-1]].written_for != str(stack):
         del rules.settings["op_plugin_version"]
+    for name in (f"{name}-newer" for name in names):
+        if reader == NEWER and name in _files():
+            apply_builtin(rules, name)
     return rules
 
 
@@ -78,6 +89,9 @@ def apply_builtin(rules: Rules, name: str) -> None:
             rules.entries[op] = {
                 key: value for key, value in (rules.entries[op] | changes).items() if value is not None
             }
+    for op, kernels in file.alternates.items():
+        entry = rules.entries[_overload(op)]
+        entry["alternate_kernel_types"] = [*entry.get("alternate_kernel_types", ()), *kernels]
     for op in file.unmapped:
         del rules.entries[_overload(op)]
 
@@ -92,6 +106,16 @@ def common_ops() -> set[str]:
     dropped = {_overload(op) for file in _files().values() for op in file.unmapped}
     ruled = {_overload(op) for rule in _files()["base"].rules for op in rule.ops}
     return views() | ((ruled | _declared().keys()) - dropped)
+
+
+def shipped_entries() -> list[Entry]:
+    """What every built-in rule and amendment sets, other than its kernels."""
+    ruled = [rule.model_extra or {} for file in _files().values() for rule in file.rules]
+    return ruled + [changes for file in _files().values() for changes in file.amended.values()]
+
+
+def shipped_settings() -> list[dict[str, Any]]:
+    return [file.settings for file in _files().values()]
 
 
 def kernel_keys(kernels: list[str]) -> Entry:

@@ -1,9 +1,7 @@
 """The entries that the simulator's compile passes rely on."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from opledger.simulators.tensorcast.mapping.rules.builtin import Entry
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import unmodelled_mode
 
 _FUSED = "tensor_cast.matmul_all_reduce.default"
 _FUSED_QUANTISED = tuple(
@@ -15,14 +13,10 @@ CACHE_KERNEL = "KvRmsNormRopeCache"
 CONTRACT_OPS = (_FUSED, *_FUSED_QUANTISED, _CACHE_WRITE, _MLAPO)
 
 
-def is_generated(mapping: Mapping[str, Any]) -> bool:
-    """Whether opledger wrote the mapping, which must then hold the whole contract."""
-    provenance = mapping.get("provenance")
-    return isinstance(provenance, dict) and provenance.get("generator") == "opledger"
-
-
 def entry_faults(op: str, entry: Entry) -> list[str]:
-    """How an entry breaks the contract."""
+    """How an entry breaks the contract. One with an unknown query mode is for a simulator with another contract."""
+    if unmodelled_mode(entry):
+        return []
     parts = entry.get("sub_kernels", [])
     composite = {"needs `composite: true`": bool(entry.get("composite"))}
     reduces = {"needs hcom_allReduce_ in sub_kernels": "hcom_allReduce_" in parts}

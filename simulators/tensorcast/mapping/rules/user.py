@@ -4,21 +4,30 @@ import difflib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, ConfigDict, PositiveInt, model_validator
+from pydantic import AfterValidator, ConfigDict, PositiveInt
 
 from opledger.core.finding import Finding
 from opledger.core.stack import is_safe_name
 from opledger.documents.strict_yaml import Document, Schema, suggest
-from opledger.simulators.tensorcast.mapping.rules.builtin import Overheads, Rules, apply_builtin, merged
+from opledger.simulators.tensorcast.mapping.rules.builtin import OLDER, Overheads, Reader, Rules, apply_builtin, merged
+from opledger.simulators.tensorcast.mapping.rules.vocabulary import (
+    MODELLED_MODES,
+    NEWER_MODES,
+    PASSED_ON,
+    POLICIES,
+    known_keys,
+    unknown_keys,
+)
 from opledger.storage.files import replacing
 
 ADOPTED, OVERRIDES, PLUGINS = "adopted.yaml", "overrides.yaml", "plugins.yaml"
 # This file's presence says that the stack answers ranges, so that the built-in rules of that name apply.
 RANGES = "ranges.yaml"
-POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
+# How alike an unknown word must be to a known one to count as its misspelling.
+_MISSPELT = 0.85
 
 
 def _table_name(name: str) -> str:
@@ -35,15 +44,6 @@ class _Open(Schema):
 
     model_config = ConfigDict(extra="allow", strict=True)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _plain(cls, data: Any) -> Any:
-        try:
-            json.dumps(data, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("may hold only text, finite numbers, lists and keys; put a date in quotes") from None
-        return data
-
 
 class Policy(_Open):
     kernel_overrides: dict[str, dict[str, Any]] = {}
@@ -54,7 +54,7 @@ class MappingEntry(_Open):
     alternate_kernel_types: list[_Kernel] = []
     sub_kernels: list[_Kernel] = []
     tc_input_count: PositiveInt | None = None
-    query_mode: Literal["elementwise", "attention_special", "moe_fused", "mtp_projection"] | None = None
+    query_mode: str | None = None
     composite: bool = False
     zero_cost: bool = False
     accepted_miss: str | bool = False
@@ -72,6 +72,18 @@ class _UserRules(Schema):
     dispatch_overhead_us: Overheads | None = None
     adopted_from: str | None = None
     engine_overhead: dict[str, Any] | None = None
+    reader: Reader | None = None
+    # Top-level keys of the mapping that opledger does not know.
+    passed_on: dict[str, Any] = {}
+
+
+def chosen_reader(directory: Path, adopted: Reader | None = None) -> Reader:
+    """The reader that the user names, or else the one that the adopted database is for, or else the older one."""
+
+    def named_in(name: str) -> Reader | None:
+        return Document.read(directory / name).validate(_UserRules).reader if (directory / name).exists() else None
+
+    return named_in(OVERRIDES) or adopted or named_in(ADOPTED) or OLDER
 
 
 def apply_user_rules(
@@ -98,12 +110,17 @@ def apply_user_rules(
                 rules.entries.pop(op, None)
             elif name != PLUGINS or op not in rules.entries or entry.kernel_type in measured:
                 rules.entries[op] = document.data["operator_mappings"][op] | {"origin": origin}
+        if name == OVERRIDES:
+            _check_policies(document)
         for op in file.notes.keys() & rules.entries.keys():
             rules.entries[op]["notes"] = file.notes[op]
         copied = {*POLICIES, "torch_npu_reference", "adopted_from", "engine_overhead"}
         settings = file.model_dump(include=copied, exclude_unset=True)
         # An adopted database keeps its own policies whole: mixing in ours could change its answers.
         rules.settings = rules.settings | settings if name == ADOPTED else merged(rules.settings, settings)
+        if file.passed_on:
+            keys = [*rules.settings.get(PASSED_ON, ()), *file.passed_on]
+            rules.settings |= file.passed_on | {PASSED_ON: list(dict.fromkeys(keys))}
         if file.dispatch_overhead_us is not None:
             rules.dispatch_overhead_us = file.dispatch_overhead_us
 
@@ -118,12 +135,45 @@ def _check_override(document: Document, op: str, entry: MappingEntry | None, rul
         raise document.error(key, fault + "".join(f"; did you mean {name}?" for name in close))
     if entry is None:
         return
-    for extra in entry.model_extra or ():
-        if difflib.get_close_matches(extra.lower(), MappingEntry.model_fields, cutoff=0.85):
-            raise document.error([*key, extra], f"unknown key; {suggest(extra, MappingEntry.model_fields)}")
+    _check_keys(document, key, document.data["operator_mappings"][op])
+    modes = (*MODELLED_MODES, *NEWER_MODES)
+    if entry.query_mode and entry.query_mode not in modes and _misspelt(entry.query_mode, modes):
+        raise document.error([*key, "query_mode"], f"unknown mode; {suggest(entry.query_mode, modes)}")
     if not (entry.kernel_type or entry.composite or entry.zero_cost or entry.accepted_miss):
         needs = "kernel_type, composite, zero_cost or accepted_miss"
         raise document.error(key, f"replaces the whole entry, so it needs {needs}")
+
+
+def _check_policies(document: Document) -> None:
+    _require_plain(document, [PASSED_ON], document.data.get(PASSED_ON))
+    for name, policy in ((name, document.data.get(name, {})) for name in POLICIES):
+        for key in policy.keys() - Policy.model_fields.keys():
+            _require_plain(document, [name, key], policy[key])
+            if _misspelt(key, Policy.model_fields):
+                raise document.error([name, key], f"unknown key; {suggest(key, Policy.model_fields)}")
+        for kernel, rule in policy.get("kernel_overrides", {}).items():
+            _check_keys(document, [name, "kernel_overrides", kernel], rule)
+
+
+def _check_keys(document: Document, key: list[str], content: Mapping[str, Any]) -> None:
+    """Refuses a key that is nearly a known one. Any other may be a newer simulator's, and is only warned of."""
+    _require_plain(document, key, content)
+    for path in (dotted.split(".") for dotted in unknown_keys(content)):
+        if _misspelt(path[-1], known_keys()):
+            raise document.error([*key, *path], f"unknown key; {suggest(path[-1], known_keys())}")
+
+
+def _require_plain(document: Document, key: list[str], content: Any) -> None:
+    try:
+        json.dumps(content, allow_nan=False)
+    except (TypeError, ValueError):
+        raise document.error(key, "may hold only text, finite numbers, lists and keys; put a date in quotes") from None
+
+
+def _misspelt(word: str, known: Collection[str]) -> bool:
+    """A known word with another appended, as in `elementwise_v2`, is how the simulator names something new."""
+    extends = any(word.startswith(f"{each}_") for each in known)
+    return not extends and bool(difflib.get_close_matches(word.lower(), known, cutoff=_MISSPELT))
 
 
 def stray_files(rules: Path, others: Sequence[str]) -> Iterator[Finding]:

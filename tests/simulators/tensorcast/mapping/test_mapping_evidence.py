@@ -36,9 +36,10 @@ def entries(store, *measurements, stack=UNKNOWN):
         ("vllm0.14.0_torch2.8.0_cann8.3", "vllm0.13"),
         ("vllm0.14.0_torch2.9.0_cann8.5", "vllm0.15"),
         ("vllm0.17.1_torch2.9.0_cann8.5", "vllm0.18"),
-        ("vllm1.0.0_torch3.0.0_cann9.0", "vllm0.18"),
+        ("vllm0.22.1_torch2.10.0_cann9.0", "vllm0.23"),
+        ("vllm1.0.0_torch3.0.0_cann9.0", "vllm0.27"),
         ("torch2.8.0_cann8.3", "vllm0.13"),
-        ("lab", "vllm0.18"),
+        ("lab", "vllm0.27"),
     ],
 )
 def test_an_unknown_stack_starts_from_the_nearest_rules(version, rules):
