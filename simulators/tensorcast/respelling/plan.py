@@ -7,6 +7,7 @@ from typing import Any
 
 from opledger.core.case import Case
 from opledger.simulators.tensorcast.mapping.generate import kernels_of
+from opledger.simulators.tensorcast.mapping.readers import reads_copies
 from opledger.simulators.tensorcast.mapping.respelled import DECLARATION, MEASURED_AS
 from opledger.simulators.tensorcast.mapping.rules.builtin import merged
 from opledger.simulators.tensorcast.respelling import attention
@@ -48,7 +49,9 @@ def respelling_of(
     policies: dict[str, Any] = {}
     points = list(filter(None, map(attention.point_of, cases.get(attention.KERNEL, ()))))
     families = {point.family for point in points} if ranges else attention.rival_families(points)
-    for _, choices in itertools.groupby(SPELLINGS, lambda spelling: spelling.name):
+    families = families if reads_copies(mapping, False) else set()
+    readable = (each for each in SPELLINGS if reads_copies(mapping, each.exact, *each.sources))
+    for _, choices in itertools.groupby(readable, lambda spelling: spelling.name):
         tried = ((each, each.spelled(cases)) for each in choices)
         spelling, spelled = min(tried, key=lambda pair: len({each.case for each in confused(pair[1])}))
         ops = [op for op in spelling.ops if _may_change(entries.get(op, {}), spelling, ranges)]
