@@ -101,11 +101,11 @@ def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: Jso
     """Print a stack's op_mapping.yaml."""
     from opledger.simulators.tensorcast.database.writer import current_mapping
     from opledger.simulators.tensorcast.mapping.checks import contract_findings
-    from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, render
+    from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, for_json, render
 
     content = current_mapping(store_at(store), Stack.parse(stack))
     if as_json:
-        print_json(content)
+        print_json(for_json(content))
     else:
         typer.echo(render(content), nl=False)
     findings = list(contract_findings(content, FILE_NAME))
