@@ -11,12 +11,16 @@ from pathlib import Path
 import pytest
 import yaml
 from made_up import CPU, case
+from newer_database import V23, write_newer
 from runs import COMMAND, PATIENT
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.errors import InvalidCase
 from opledger.simulators.tensorcast.database.verify import verify
 from opledger.simulators.tensorcast.lookup.tables import stack_directories
+from opledger.storage.location import store_at
+from opledger.tasks.importing.database import import_database
+from opledger.tasks.publishing.publish import publish
 
 pytestmark = pytest.mark.simulator
 
@@ -133,3 +137,15 @@ def test_every_row_of_a_given_database_comes_back_with_its_own_time(real_reader)
         pytest.skip("OPLEDGER_TEST_DATABASE does not name a store or a stack's directory to read as well")
     for directory in stack_directories(Path(os.environ["OPLEDGER_TEST_DATABASE"])).values():
         assert faults(real_reader(directory)) == {}
+
+
+def test_a_database_for_the_newer_reader_answers_the_older_one_as_it_did_before_it_was_adopted(real_reader, tmp_path):
+    theirs, store = write_newer(tmp_path / "theirs", V23), store_at(tmp_path / "store")
+    import_database(store, V23, theirs)
+    publish(store)
+    before, after = (
+        {(query["place"], query["op"]): query["answer_us"] for query in real_reader(directory) if "answer_us" in query}
+        for directory in (theirs, store.database / str(V23))
+    )
+    assert {place.partition(".")[0] for place, _ in before} >= {"MatMulV2", "hcom_allReduce_", "hcom_alltoallv_"}
+    assert before.items() <= after.items()
