@@ -191,7 +191,7 @@ def test_verify_holds_collectives_to_the_keys_that_their_entries_set():
 
 
 def test_the_other_commands_cope_and_claim_nothing(opledger):
-    directory = write_newer(THEIRS, V23, GroupedMatmul=[experts(8, 40), experts(128, 60)])
+    directory = write_newer(THEIRS, V23)
     adopt(directory, V23)
     unchecked = {Path(each.place).stem for each in verify(directory) if each.check == "unchecked"}
     assert unchecked == {"Compressor", "GroupedMatmul", "ScatterNdUpdateV2", "VllmQuantLightningIndexer"}
@@ -205,6 +205,7 @@ def test_the_other_commands_cope_and_claim_nothing(opledger):
     totals = opledger("diff", directory, published(V23), "--json").json["diffs"][0]
     assert (totals["compared"], totals["lost"]) == (sum(map(len, TABLES[V23].values())), 0)
     assert opledger("report").status == 0
+    assert opledger("plan", "--suite", directory, "--stack", V23).status == 0
 
 
 def test_a_capture_of_w4a8_and_kimi_k3_is_published_in_the_profilers_spelling(opledger, tmp_path):
