@@ -77,6 +77,9 @@ def test_publishing_gives_the_same_tables_and_entries(store, opledger):
             yaml.safe_load((root / str(stack) / "op_mapping.yaml").read_text())
             for root in (store.with_name("published"), store / "database")
         )
+        # The one entry key that has gone since: under it, the newer reader would miss these operators' rows.
+        for scheme in ("symmetric", "asymmetric"):
+            del old["operator_mappings"][f"tensor_cast.dynamic_quantize_{scheme}.default"]["compute_subcategory"]
         for key, value in old.items():
             assert value.items() <= new[key].items() if isinstance(value, dict) else value == new[key], key
 
