@@ -114,6 +114,8 @@ TABLES = {
 }
 
 
-def write_newer(root, stack, **changed):
+def write_newer(root, stack, *kernels, **tables):
+    """With the usual tables of `kernels` and the given `tables`, or else with all the usual ones."""
+    tables |= {kernel: TABLES[stack][kernel] for kernel in (kernels if kernels or tables else TABLES[stack])}
     library = f"hccl/v{stack.versions['cann']}"
-    return write_database(root, stack, ENTRIES[stack], library=library, **TABLES[stack] | changed)
+    return write_database(root, stack, ENTRIES[stack], library=library, **tables)

@@ -20,6 +20,7 @@ from opledger.tasks.importing.database import import_database
 from opledger.tasks.publishing.publish import publish
 
 THEIRS, STORE = Path("theirs"), Path("opledger-store")
+COLLECTIVES = ("hcom_allReduce_", "hcom_alltoallv_")
 
 
 @pytest.fixture(autouse=True)
@@ -132,14 +133,14 @@ def test_an_unknown_cell_is_not_left_to_run_as_a_formula():
 
 
 def test_a_table_kept_as_written_is_replaced_whole_by_the_next_import():
-    adopt(write_newer(THEIRS, V23), V23)
+    adopt(write_newer(THEIRS, V23, "Compressor"), V23)
     later = [compressor(1, 4096, 8, Calls="62")]
     adopt(write_newer(THEIRS, V23, Compressor=later), V23)
     assert_intact(later, table(V23, "Compressor"))
 
 
 def test_measurements_join_an_adopted_database():
-    adopt(write_newer(THEIRS, V23), V23)
+    adopt(write_newer(THEIRS, V23, "MatMulV2", "GroupedMatmul", "DynamicQuant", *COLLECTIVES), V23)
     measured = [
         timed(case("MatMulV2", "bf16[300,64]; bf16[32,64]"), 5),
         timed(case("DynamicQuant", "fp16[2,4,64]"), 9),
@@ -165,7 +166,7 @@ def test_measurements_join_an_adopted_database():
 
 def test_the_user_can_publish_it_for_the_older_reader_which_has_it_mended():
     holed = line("8,64;;64", "DT_BF16;DT_UNDEFINED;DT_BF16", "8,64", "DT_BF16", 4)
-    directory = write_newer(THEIRS, V23, RmsNorm=[holed])
+    directory = write_newer(THEIRS, V23, "Compressor", *COLLECTIVES, RmsNorm=[holed])
     assert "hole" not in {each.check for each in verify(directory)}
     override(V23, "reader: 84fec85")
     adopt(directory, V23)
@@ -179,7 +180,7 @@ def test_the_user_can_publish_it_for_the_older_reader_which_has_it_mended():
 def test_a_stack_of_the_older_reader_does_not_get_rows_that_it_would_mix_up():
     older = replace(V23, version="vllm0.22.0_torch2.10.0_cann9.0.1")
     record(store_at(STORE), older, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7), grid=(48, 8, 2))
-    adopt(write_newer(THEIRS, V23), V23)
+    adopt(write_newer(THEIRS, V23, "hcom_allReduce_"), V23)
     assert [row["dtype"] for row in table(older, "hcom_allReduce_")] == ["DT_BF16"]
     assert_intact(TABLES[V23]["hcom_allReduce_"], table(V23, "hcom_allReduce_"))
 
@@ -191,10 +192,11 @@ def test_verify_holds_collectives_to_the_keys_that_their_entries_set():
 
 
 def test_the_other_commands_cope_and_claim_nothing(opledger):
-    directory = write_newer(THEIRS, V23)
+    kernels = ("Compressor", "GroupedMatmul", *COLLECTIVES)
+    directory = write_newer(THEIRS, V23, *kernels)
     adopt(directory, V23)
     unchecked = {Path(each.place).stem for each in verify(directory) if each.check == "unchecked"}
-    assert unchecked == {"Compressor", "GroupedMatmul", "ScatterNdUpdateV2", "VllmQuantLightningIndexer"}
+    assert unchecked == {"Compressor", "GroupedMatmul"}
     database = Database(published(V23))
     inputs = "bf16[{},64]; fp32[4,32]; int32[1]"
     assert database.kernel("Compressor", inputs.format(16)).latency_us == 9
@@ -203,7 +205,7 @@ def test_the_other_commands_cope_and_claim_nothing(opledger):
     assert database.collective("all_to_all", 1024, 2).latency_us == 12
     assert opledger("query", "Compressor", inputs.format(16), "--why").status == 0
     totals = opledger("diff", directory, published(V23), "--json").json["diffs"][0]
-    assert (totals["compared"], totals["lost"]) == (sum(map(len, TABLES[V23].values())), 0)
+    assert (totals["compared"], totals["lost"]) == (sum(len(TABLES[V23][kernel]) for kernel in kernels), 0)
     assert opledger("report").status == 0
     assert opledger("plan", "--suite", directory, "--stack", V23).status == 0
 

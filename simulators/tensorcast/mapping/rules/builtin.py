@@ -90,8 +90,7 @@ def apply_builtin(rules: Rules, name: str) -> None:
                 key: value for key, value in (rules.entries[op] | changes).items() if value is not None
             }
     for op, kernels in file.alternates.items():
-        entry = rules.entries[_overload(op)]
-        entry["alternate_kernel_types"] = [*entry.get("alternate_kernel_types", ()), *kernels]
+        rules.entries[_overload(op)].setdefault("alternate_kernel_types", []).extend(kernels)
     for op in file.unmapped:
         del rules.entries[_overload(op)]
 
