@@ -57,8 +57,9 @@ def pytest_collection_modifyitems(items):
 def _no_simulator_unless_marked(request, monkeypatch):
     """With the simulator named, every run of a trace would end with an audit."""
     if not request.node.get_closest_marker("simulator"):
-        monkeypatch.delenv("OPLEDGER_TENSORCAST", raising=False)
-        monkeypatch.delenv("OPLEDGER_TENSORCAST_PYTHON", raising=False)
+        for name in ("TENSORCAST", "AICONFIGURATOR", "FRONTIER"):
+            monkeypatch.delenv(f"OPLEDGER_{name}", raising=False)
+            monkeypatch.delenv(f"OPLEDGER_{name}_PYTHON", raising=False)
 
 
 @dataclass

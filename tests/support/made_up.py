@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
+from opledger.core.collective import is_collective
 from opledger.core.measurement import Measurement, Provenance, new_run_id
 from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
@@ -25,6 +26,14 @@ _CLOCK = itertools.count(1_790_000_000 * 10**9, 10**6)
 
 def case(kernel, inputs, **attrs):
     return _CATALOGUE[kernel].complete(Case.of(kernel, parse_specs(inputs), (), attrs))
+
+
+def made_up_us(case):
+    """A time that grows in a straight line with the case's work."""
+    if is_collective(case.kernel_type):
+        return 50 + case.attrs["message_bytes"] / 1e3
+    operator = _CATALOGUE[case.kernel_type]
+    return 2 + operator.flops(case) / 5e4 + operator.bytes_moved(case) / 5e3
 
 
 def timed(case, microseconds, **fields):

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pandas as pd
 import yaml
@@ -60,11 +61,15 @@ class Cluster:
             "cache_bytes": 0,
         }
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
-        return ProbedCluster(request.target, ClusterShape(CPU, self.grid, frozenset(ranks)), slots, {host: facts})
+        return ProbedCluster(
+            request.target, ClusterShape(CPU, self.grid, frozenset(ranks), 2**36), slots, {host: facts}
+        )
 
-    def run(self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False):
-        request, self.tried = Request(str(self.store), self.directory / "config.yaml"), []
-        site = self.site(request)
+    def run(
+        self, time_of=lambda *_: 100, incremental=False, resume=False, until=math.inf, published=False, models=None
+    ):
+        request, self.tried = Request(str(self.store), self.directory / "config.yaml", models=models), []
+        site, self.launching = self.site(request), request.target.launching("cpu")
 
         def measure(run, site, cases, until):
             for lane in lanes_for(run, site, cases):
@@ -85,7 +90,8 @@ class Cluster:
             return Attempt(case.id, times, "as the test said", place=place)
         samples = [[each] * 10 for each in (times if isinstance(times, list) else [times] * len(ranks))]
         cache = "hot" if is_collective(case.kernel_type) else self.cache
-        return Attempt(case.id, "ok", "", False, samples, self.timing, cache, place, device_seconds=1.0)
+        attempt = Attempt(case.id, "ok", "", False, samples, self.timing, cache, place, device_seconds=1.0)
+        return replace(attempt, **self.launching.parts(case.kernel_type))
 
     @property
     def sizes(self):

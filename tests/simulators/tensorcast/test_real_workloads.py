@@ -8,13 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from made_up import A3_CALIBRATED, CPU, record, timed
+from made_up import A3_CALIBRATED, CPU, made_up_us, record, timed
 from models import model
 from runs import COMMAND, PATIENT
 from simulated import CATALOGUE, attention, dense_model, latent_attention, write
 
 from opledger.core.case import Case
-from opledger.core.collective import is_collective
 from opledger.core.workload import Layout, Point
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges
@@ -33,14 +32,6 @@ from opledger.tasks.validating import predicted_models
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
 
 STEPS = Path(__file__).parents[3] / "benchmarks/tensorcast_steps.py"
-
-
-def made_up_us(case):
-    """A time that grows in a straight line with the case's work."""
-    if is_collective(case.kernel_type):
-        return 50 + case.attrs["message_bytes"] / 1e3
-    operator = CATALOGUE[case.kernel_type]
-    return 2 + operator.flops(case) / 5e4 + operator.bytes_moved(case) / 5e3
 
 
 def database_of(directory, cases, stack=CPU, ranges=True):
