@@ -1,11 +1,14 @@
-"""The error of TensorCast's step, from rows measured with `--engine vllm`, against real vLLM on this CPU.
+"""The error of each simulator's step, from rows measured with `--engine vllm`, against real vLLM on this CPU.
 
     python benchmarks/engine_error.py ENGINE_PYTHON DIRECTORY [--only NAME]
 
-It needs OPLEDGER_TENSORCAST and OPLEDGER_TENSORCAST_PYTHON. For each model below, `vllm_steps.py` times the engine,
-`opledger run` measures the points with its default settings, and the engine is timed again. The simulator then
-simulates each whole step from the published database. A point's error is that step against the mean of the engine's two
+It needs the variables that name all three simulators. For each model below, `vllm_steps.py` times the engine, one
+`opledger run` measures the points for all of them in five rounds, and the engine is timed again. Each simulator then
+prices each whole step from what was published. A point's error is that step against the mean of the engine's two
 medians, and its drift is the second of those against the first. Nothing was developed on these models or points.
+
+Sharing is the run's device time against the sum of what each simulator's own cases took in it. Those of aiconfigurator
+and Frontier are counted without the padded sizes that come with them for TensorCast's sake.
 
 A stage whose file is in DIRECTORY is not repeated.
 """
@@ -15,10 +18,20 @@ import json
 import shlex
 import statistics
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from model_ranges import opledger, simulated
+
+from opledger.core.workload import Layout, Point
+from opledger.documents.workloads import WorkloadSettings
+from opledger.simulators.aiconfigurator.reader import AiConfigurator
+from opledger.simulators.common.interface import Installation
+from opledger.simulators.common.model_config import ModelConfig
+from opledger.simulators.exporting.reader import Reader
+from opledger.simulators.frontier.reader import Frontier
 
 _COMMON = {"torch_dtype": "bfloat16", "max_position_embeddings": 4096, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -60,33 +73,63 @@ def predictions(model: Path, run: dict[str, Any]) -> list[float]:
     return [step["step_us"] for step in steps]
 
 
+def exported_predictions(model: Path, run: dict[str, Any], reader: Reader) -> list[float]:
+    built = reader.model(WorkloadSettings(model=str(model)).workload(model.name), ModelConfig.read(model))
+    directory = Path(run["exports"][reader.name]["directory"])
+    steps = ((Layout(tp), [Point(*point)]) for tp, *point in POINTS[model.name])
+    return [sum(reader.answers(Installation(), directory, built, *step)[0].us.values()) for step in steps]
+
+
+def own_seconds(model: Path, options: list[Any], simulator: str) -> float:
+    """The device time of the cases that one simulator needs. A plan gives a measured case the time that it took."""
+    plan = opledger(model / f"plan-{simulator}.json", "plan", *options, "--simulator", simulator)
+    return sum(case["estimated_seconds"] for case in plan["cases"] if case["share"] or simulator == "tensorcast")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("python")
     parser.add_argument("directory", type=lambda text: Path(text).resolve())
     parser.add_argument("--only", choices=MODELS, action="append")
     options = parser.parse_args()
-    errors, drifts = [], []
+    errors: dict[str, list[float]] = defaultdict(list)
+    seconds: dict[str, float] = defaultdict(float)
     for name in options.only or MODELS:
         (architecture, sizes, more), model = MODELS[name], options.directory / name
         model.mkdir(parents=True, exist_ok=True)
         config = {"architectures": [architecture], "model_type": name, **dict(zip(_SIZES, sizes, strict=True))}
         (model / "config.json").write_text(json.dumps(config | _COMMON | more))
-        keys = ("tp", "phase", "batch", "context")
-        workloads = {f"p{at}": dict(zip(keys, point, strict=True), model=".") for at, point in enumerate(POINTS[name])}
-        cluster = {"device": "cpu", "python": options.python, "engine": "vllm"}
+        keys, readers = ("tp", "phase", "batch", "context"), [AiConfigurator(), *[Frontier()] * (not more)]
+        simulators = ["tensorcast", *(reader.name for reader in readers)]
+        workloads = {
+            f"p{at}": dict(zip(keys, point, strict=True), model=".", simulator=simulators)
+            for at, point in enumerate(POINTS[name])
+        }
+        cluster = {"device": "cpu", "python": options.python, "engine": "vllm", "measure": {"repeats": 5}}
         (model / "opledger.yaml").write_text(json.dumps({"clusters": {"cpu": cluster}, "workloads": workloads}))
+        common = ["--config", model / "opledger.yaml", "--store", model / "store"]
 
         before = engine_medians(options.python, model, "before")
-        run = opledger(model / "run.json", "run", "--config", model / "opledger.yaml", "--store", model / "store")
+        run = opledger(model / "run.json", "run", *common)
         after = engine_medians(options.python, model, "after")
-        for point, ours, first, second in zip(POINTS[name], predictions(model, run), before, after, strict=True):
-            errors.append(ours / statistics.fmean((first, second)) - 1)
-            drifts.append(second / first - 1)
-            times = f"predicted {ours / 1000:.1f} ms, engine {first / 1000:.1f} and {second / 1000:.1f} ms"
-            print("{} TP {} {} batch {} context {}".format(name, *point), f"{errors[-1]:+.1%}: {times}", flush=True)
-    for label, ratios in (("error", errors), ("the engine's drift", drifts)):
-        print(f"{label}: mean {statistics.fmean(map(abs, ratios)):.1%}, worst {max(map(abs, ratios)):.1%}")
+        predicted = {"tensorcast": predictions(model, run)}
+        predicted |= {reader.name: exported_predictions(model, run, reader) for reader in readers}
+        for at, (point, first, second) in enumerate(zip(POINTS[name], before, after, strict=True)):
+            own = {key: times[at] / statistics.fmean((first, second)) - 1 for key, times in predicted.items()}
+            for key, error in (own | {"the engine's drift": second / first - 1}).items():
+                errors[key].append(error)
+            said = ", ".join(f"{key} {error:+.1%}" for key, error in own.items())
+            times = f"engine {first / 1000:.1f} and {second / 1000:.1f} ms"
+            print("{} TP {} {} batch {} context {}".format(name, *point), f"{times}: {said}", flush=True)
+        for simulator in simulators:
+            seconds[simulator] += own_seconds(model, [*common, "--stack", run["stack"]], simulator)
+        seconds["together"] += pd.read_parquet(model / "store/measurements").device_seconds.sum()
+    for label, ratios in errors.items():
+        mean, worst = statistics.fmean(map(abs, ratios)), max(map(abs, ratios))
+        print(f"{label}: mean {mean:.1%}, worst {worst:.1%}, at {len(ratios)} points")
+    together = seconds.pop("together")
+    apart = ", ".join(f"{simulator} {own:.0f} s" for simulator, own in seconds.items())
+    print(f"device time: {together:.0f} s together, which is {together / sum(seconds.values()):.2f} of {apart}")
 
 
 if __name__ == "__main__":
