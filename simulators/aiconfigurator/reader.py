@@ -11,16 +11,15 @@ from opledger.core.errors import InputError
 from opledger.core.workload import Layout, Point
 from opledger.simulators.aiconfigurator.queries import AiConfiguratorQueries
 from opledger.simulators.aiconfigurator.tables import ESTIMATED_BYTES, TABLES, systems_directory
-from opledger.simulators.common.driver import Driver, SimulatorFailed
+from opledger.simulators.common.driver import Driver
 from opledger.simulators.common.interface import Export, Installation
 from opledger.simulators.exporting.audit import Answer, Habits
 from opledger.simulators.exporting.decoder import Model
 from opledger.simulators.exporting.reader import Contents, Reader, facts_of
 from opledger.simulators.exporting.rows import Rows
-from opledger.simulators.exporting.work import Kind
 
 # It goes by a model's first architecture, and prices these as the decoders that they are.
-_ARCHITECTURES = [f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Mixtral", "Qwen2Moe", "Qwen3Moe")]
+_ARCHITECTURES = [f"{name}ForCausalLM" for name in ("Llama", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe")]
 
 
 class AiConfigurator(Reader):
@@ -45,9 +44,6 @@ class AiConfigurator(Reader):
             )
         )
 
-    def remedy(self, lacking: set[Kind]) -> str:
-        return " (experts need `measure.routing: uniform`, and on an NPU --engine vllm)" * ("experts" in lacking)
-
     def written(self, contents: Contents) -> Export:
         return systems_directory(contents)
 
@@ -58,10 +54,7 @@ class AiConfigurator(Reader):
         job = {"directory": str(directory), **facts_of(directory, "system", "backend", "version")}
         job |= {"config": json.dumps(config), "layout": asdict(layout), "points": list(map(asdict, points))}
         driver = Driver(self.title, Path(__file__).with_name("driver.py"), self.interpreter(where, sys.executable))
-        try:
-            (steps,) = driver.run(job)
-        except SimulatorFailed as error:
-            raise SimulatorFailed(f"{self.title} cannot price {model.workload.name} at {layout}: {error}") from None
+        (steps,) = driver.run(job)
         return [Answer(**step) for step in steps]
 
     def command(self, where: Installation, directory: Path, model: Model, layout: Layout) -> str:
@@ -78,5 +71,7 @@ class AiConfigurator(Reader):
         if model.decoder.experts:
             sizes = (layout.dp, layout.devices // layout.ep, layout.ep)
             options |= dict(zip(("attention-dp-size", "moe-tp-size", "moe-ep-size"), sizes, strict=True))
+        if "quantization_config" in model.config.values:
+            options |= {f"{part}-quant-mode": "bfloat16" for part in ("gemm", "kvcache", "fmha", "moe")}
         words = (word for key, value in options.items() for word in (f"--{key}", str(value)))
         return shlex.join(["aiconfigurator", "cli", "estimate", *words])

@@ -111,9 +111,9 @@ def _system(contents: Contents, findings: list[Finding]) -> dict[str, Any]:
             "mem_capacity": device.memory_bytes,
             "bfloat16_tc_flops": device.flops_s,
         },
-        # A link that was not measured has no bandwidth, so that nothing is scaled to it.
+        # The keys are required. A link that was not measured gets no bandwidth, so nothing plausible is scaled to it.
         "node": {"num_gpus_per_node": device.per_node, "intra_node_bw": device.link_bytes_s, "inter_node_bw": 0},
-        "misc": {"nccl_mem": dict.fromkeys((1, 2, 4, 8), 0), "other_mem": 0, "nccl_version": stack.version},
+        "misc": {"nccl_mem": dict.fromkeys(range(1, 9), 0), "other_mem": 0, "nccl_version": stack.version},
     }
 
 

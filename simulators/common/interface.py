@@ -121,8 +121,8 @@ class Questions(ABC):
         return ()
 
     @abstractmethod
-    def remember(self, setting: Setting) -> None:
-        """Leaves in the stack's rules what a publication must know of these workloads."""
+    def remember(self, setting: Setting) -> list[str]:
+        """Leaves in the stack's rules what a publication must know of these workloads. Returns their files' names."""
 
     @abstractmethod
     def prepare_audit(self, layouts: LayoutsByModel) -> float:
@@ -154,8 +154,11 @@ class Simulator(ABC):
     def questions(self, where: Installation, catalogue: Catalogue, workloads: Sequence[ModelWorkload]) -> Questions: ...
 
     @abstractmethod
-    def export(self, store: Store, stack: Stack) -> Export:
-        """The simulator's files, from the ledger and the rules alone. Raises Incomplete."""
+    def export(self, store: Store, stack: Stack, in_part: bool = False) -> Export:
+        """The simulator's files, from the ledger and the rules alone.
+
+        Raises Incomplete, unless `in_part` lets it leave out the workloads that lack rows and some have them.
+        """
 
 
 class DatabaseSimulator(Simulator):

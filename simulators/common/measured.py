@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,7 +14,10 @@ from opledger.core.workload import Layout, ModelWorkload
 from opledger.documents.workloads import WorkloadSettings
 from opledger.simulators.common.interface import Setting
 from opledger.simulators.common.model_config import ModelConfig
+from opledger.storage import ledger
 from opledger.storage.files import write_json
+from opledger.storage.retractions import standing
+from opledger.storage.runs import manifests
 from opledger.storage.store import Store
 
 _FOLDER = "workloads"
@@ -47,8 +51,8 @@ def options_of(workload: ModelWorkload) -> Mapping[str, str]:
 
 def remember(
     setting: Setting, simulator: str, workload: ModelWorkload, config: ModelConfig, layouts: Sequence[Layout]
-) -> None:
-    """The file is named after what it says, so that machines which share a store never write over each other's."""
+) -> str:
+    """Returns the file's name. That comes from what it says, so machines that share a store never overwrite one."""
     directory = workload.directory.absolute()
     record = {
         "simulator": simulator,
@@ -62,16 +66,33 @@ def remember(
     path = setting.store.rules(setting.shape.stack) / _FOLDER / f"{simulator}-{digest}.json"
     if layouts and not path.exists():
         write_json(path, record | {"model": str(directory)})
+    return path.name
 
 
 def is_measured_for(store: Store, stack: Stack, simulator: str) -> bool:
-    return any((store.rules(stack) / _FOLDER).glob(f"{simulator}-*.json"))
+    return bool(_files(store, stack, f"{simulator}-*.json"))
 
 
 def measured_workloads(store: Store, stack: Stack, simulator: str) -> list[MeasuredWorkload]:
     """The workloads that were measured for the simulator, or if there are none, those for any other."""
-    pattern = f"{simulator}-*.json" if is_measured_for(store, stack, simulator) else "[!.]*.json"
-    return list(map(_read, sorted((store.rules(stack) / _FOLDER).glob(pattern))))
+    return list(map(_read, _files(store, stack, f"{simulator}-*.json") or _files(store, stack, "[!.]*.json")))
+
+
+def retracted_runs(store: Store, stack: Stack) -> set[str]:
+    """The runs that were taken back whole."""
+    return {each.run_id for each in standing(ledger.parts(store, stack)) if not each.case_ids}
+
+
+def _files(store: Store, stack: Stack, pattern: str) -> list[Path]:
+    """A workload is taken back with the last of its runs."""
+    files = sorted((store.rules(stack) / _FOLDER).glob(pattern))
+    if not files or not (retracted := retracted_runs(store, stack)):
+        return files
+    runs = defaultdict(set)
+    for directory, manifest in manifests(store):
+        for name in manifest.get("workloads", ()) if manifest["stack"] == str(stack) else ():
+            runs[name].add(directory.id)
+    return [path for path in files if not runs[path.name] or runs[path.name] - retracted]
 
 
 def _read(path: Path) -> MeasuredWorkload:

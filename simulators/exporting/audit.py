@@ -1,8 +1,9 @@
 """Holding a simulator's answers, and the reach of its tables, against the ledger's rows."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opledger.core.finding import Finding, Severity
@@ -26,11 +27,15 @@ class Answer:
 
 @dataclass(frozen=True)
 class Habits:
-    """How a simulator goes wrong in silence: what it does `beyond` its rows, and why it may answer `above` them."""
+    """How a simulator goes wrong in silence: what it does `beyond` its rows, and why it may answer `above` them.
+
+    One that does not interpolate has a `reach`: a row stands only for the sizes within that factor of its own.
+    """
 
     title: str
     beyond: str
     above: str = ""
+    reach: float = math.inf
 
 
 def points_to_check(queries: Queries, rows: Rows) -> list[Point]:
@@ -52,15 +57,19 @@ def points_to_check(queries: Queries, rows: Rows) -> list[Point]:
     return list(dict.fromkeys(points))
 
 
-def uncovered(steps: Iterable[tuple[Queries, Point]], rows: Rows, habits: Habits) -> Iterator[Finding]:
-    """Warns of the steps that lie beyond the rows. This needs no simulator."""
+def uncovered(queries: Sequence[Queries], rows: Rows, habits: Habits) -> Iterator[Finding]:
+    """Warns of the work within the workloads' ranges that lies beyond the rows. This needs no simulator."""
     faults: dict[tuple[str, Severity, str], list[str]] = defaultdict(list)
-    for queries, point in steps:
-        for lookup in (each for each in queries.step(point) if not each.estimated):
-            for work in [work for work in lookup.works if not rows.around(work)][:1]:
-                message = f"{_name(queries, point)}: no rows lie around {work}, so {habits.title} {habits.beyond}"
-                faults["beyond-rows", "warning", lookup.op].append(message)
-    return _findings(faults)
+    for own in queries:
+        lookups = [each for point in points_to_check(own, rows) for each in own.step(point) if not each.estimated]
+        ops = {work.curve: lookup.op for lookup in lookups for work in lookup.works}
+        works = {work: None for lookup in lookups for work in lookup.works}
+        # A gap between rows harms only a simulator that does not interpolate.
+        works |= {work: None for phase in own.workload.phases for work in own.grid(phase) if habits.reach < math.inf}
+        for work in (work for work in works if work.curve in ops and not rows.around(work, habits.reach)):
+            message = f"{work}, of {own.workload.name} at {own.layout}: no rows lie around it, so {habits.title}"
+            faults["beyond-rows", "warning", ops[work.curve]].append(f"{message} {habits.beyond}")
+    return _findings(faults, "sizes")
 
 
 def judge(steps: Sequence[tuple[Queries, Point]], answers: Sequence[Answer], rows: Rows, habits: Habits) -> Audit:
@@ -80,7 +89,7 @@ def judge(steps: Sequence[tuple[Queries, Point]], answers: Sequence[Answer], row
             if fault:
                 check, severity, message = fault
                 faults[check, severity, op].append(f"{_name(queries, point)}: {message}")
-    return Audit(habits.title, len(steps), shares, list(_findings(faults)))
+    return Audit(habits.title, len(steps), shares, list(_findings(faults, "steps")))
 
 
 def _judged(
@@ -94,7 +103,7 @@ def _judged(
             "warning",
             f"{said}, and opledger does not know its rows",
         ) if us > 1e-3 else None
-    around = {work: rows.around(work) for lookup in lookups for work in lookup.works}
+    around = {work: rows.around(work, habits.reach) for lookup in lookups for work in lookup.works}
     for work in (work for work, times in around.items() if not times):
         return "guessed", ("beyond-rows", "error", f"{said}, but no rows lie around {work}, so it {habits.beyond}")
     low, high = (
@@ -111,6 +120,6 @@ def _name(queries: Queries, point: Point) -> str:
     return f"{queries.workload.name}'s {point}, {queries.layout}"
 
 
-def _findings(faults: Mapping[tuple[str, Severity, str], list[str]]) -> Iterator[Finding]:
+def _findings(faults: Mapping[tuple[str, Severity, str], list[str]], unit: str) -> Iterator[Finding]:
     for (check, severity, op), (first, *others) in faults.items():
-        yield Finding(check, severity, f"{len(others) + 1} steps, such as {first}" if others else first, op)
+        yield Finding(check, severity, f"{len(others) + 1} {unit}, such as {first}" if others else first, op)

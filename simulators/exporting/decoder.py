@@ -8,7 +8,7 @@ from opledger.simulators.common.model_config import ModelConfig
 
 # The architectures that are such decoders, each with whether it normalises the heads of queries and keys.
 _NORMALISES_HEADS = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen2_moe"), False),
+    **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2"), False),
     **dict.fromkeys(("qwen3", "qwen3_moe"), True),
 }
 _LARGEST_SIZE = 2**24
@@ -63,6 +63,8 @@ class Decoder:
         )
         if heads % decoder.kv_heads or decoder.head_dim % 2 or not decoder.head_dim or decoder.top_k > experts:
             raise InputError(f"{config.path} has heads or experts whose numbers and sizes do not fit together")
+        if experts and (values.get("mlp_only_layers") or values.get("decoder_sparse_step", 1) != 1):
+            raise InputError(f"{config.path} has layers without experts, and {title} would price them as having some")
         return decoder
 
     @property
@@ -98,6 +100,12 @@ class Model:
             raise InputError(f"{workload.name} is quantised, and {title} gets only bf16 rows; give --quantization none")
         if workload.mtp.high:
             raise InputError(f"multi-token prediction is not measured for {title}; leave out --mtp")
+        window = config.values.get("use_sliding_window", True) and config.values.get("sliding_window")
+        if isinstance(window, int) and 0 < window <= workload.context.high:
+            raise InputError(
+                f"{config.path} attends to a window of {window} tokens, and {title} would price the whole context; "
+                "give a shorter --context"
+            )
         for tp in workload.tp.degrees:
             config.check_heads(tp)
         return cls(workload, config, decoder)

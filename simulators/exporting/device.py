@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opledger.core.collective import KERNEL_TYPES, Collective
 from opledger.core.stack import Stack
+from opledger.simulators.common.measured import retracted_runs
 from opledger.simulators.exporting.rows import Rows
 from opledger.simulators.exporting.work import Work
 from opledger.storage.runs import manifests
@@ -27,9 +28,11 @@ class Device:
 
     @classmethod
     def of(cls, store: Store, stack: Stack, rows: Rows) -> "Device | None":
-        """None if no run has noted the device's memory."""
-        runs = (each for _, each in manifests(store) if each["stack"] == str(stack) and "device_memory_bytes" in each)
-        if not (noted := list(runs)):
+        """Its memory is as the newest of the rows' runs noted it, or else another run. None if no run has."""
+        retracted, used = retracted_runs(store, stack), {row.run_id for row in rows.values()}
+        noting = ((run.id, each) for run, each in manifests(store) if "device_memory_bytes" in each)
+        runs = {run_id: each for run_id, each in noting if each["stack"] == str(stack) and run_id not in retracted}
+        if not (noted := [each for run_id, each in runs.items() if run_id in used] or list(runs.values())):
             return None
         amounts = {work: _flops_and_bytes(work) for work in rows}
         rates = (max(own[part] / rows[work].us for work, own in amounts.items()) for part in (0, 1))

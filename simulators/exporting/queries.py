@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opledger.core.workload import Layout, ModelWorkload, Phase, Point, ladder_over
@@ -40,6 +40,25 @@ class Queries(ABC):
     @abstractmethod
     def attention(self, phase: Phase) -> Iterable[Work]:
         """The rows of attention that cover the phase, with any others that the simulator needs beside them."""
+
+    def crossings(self, others: Iterable[Work]) -> Iterator[Work]:
+        """The rows by which other workloads' lines of attention come to span this one's ranges, where they cross them.
+
+        A reader that met a shorter line would leave the rows, and so spoil this workload's answers.
+        """
+        workload, shape = self.workload, self.decoder.attention(self.layout.tp)
+        others = [work for work in others if work.shape == shape]
+        for phase in workload.phases:
+            own = [work for work in self.attention(phase) if work.kind == phase]
+            theirs = [work for work in others if work.kind == phase]
+            if phase == "decode":
+                batches = {work.batch for work in own} | {w.batch for w in theirs if w.batch in workload.batch}
+                sizes = {work.size for work in own} | {w.size for w in theirs if w.size - 1 in workload.context}
+                yield from (Work(phase, shape, size, batch) for batch in sorted(batches) for size in sorted(sizes))
+            else:
+                for size in sorted({work.size for work in theirs if work.size in workload.context}):
+                    shorter = max(work.size for work in own if work.size <= size)
+                    yield from (Work(phase, shape, size, work.batch) for work in own if work.size == shorter)
 
     def ladder(self, low: int, high: int) -> list[int]:
         """The sizes at which a range is measured."""
@@ -80,3 +99,9 @@ class Queries(ABC):
             yield from (Point(phase, count, context.low) for count in (1, workload.prompts_at_once(context.low)))
             most = workload.max_batched_tokens or workload.prompts_at_once(context.high) * context.high
             yield Point(phase, 1, min(batch.high * context.high, most))
+
+
+def attention_of(queries: Sequence[Queries]) -> set[Work]:
+    """The rows of attention that several workloads need in one table."""
+    own = {work for each in queries for phase in each.workload.phases for work in each.attention(phase)}
+    return own | {work for each in queries for work in each.crossings(own)}

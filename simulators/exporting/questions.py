@@ -1,9 +1,11 @@
 """What a simulator that reads an export will ask about some models, and the audit of its answers."""
 
 import logging
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -16,11 +18,13 @@ from opledger.core.topology import ClusterShape
 from opledger.core.workload import Layout, ModelWorkload, Point
 from opledger.simulators.common import measured
 from opledger.simulators.common.demand import Demand, DemandedCase
+from opledger.simulators.common.driver import SimulatorFailed
 from opledger.simulators.common.interface import Asked, Audit, Installation, LayoutsByModel, Questions, Setting
 from opledger.simulators.common.layouts import Layouts, layouts_of
 from opledger.simulators.common.model_config import ModelConfig
 from opledger.simulators.exporting.audit import judge, points_to_check
 from opledger.simulators.exporting.decoder import Model
+from opledger.simulators.exporting.queries import attention_of
 from opledger.simulators.exporting.reader import Reader
 from opledger.simulators.exporting.rows import Rows
 from opledger.simulators.exporting.work import Curve, case_of
@@ -48,11 +52,32 @@ class ExportQuestions(Questions):
         return {model.workload.name: _layouts_on(model, shape).simulated for model in self._models}
 
     def demands(self, setting: Setting) -> list[Asked]:
-        return [Asked(self._demand(model, setting)) for model in self._models]
+        """The first model's also has the rows that join these models' attention with that of earlier workloads."""
+        demands, shape = [self._demand(model, setting) for model in self._models], setting.shape
+        own = [(model, _layouts_on(model, shape).simulated) for model in self._models]
+        is_measured = measured.is_measured_for(setting.store, shape.stack, self._reader.name)
+        earlier = self._reader.measured(setting.store, shape.stack) if is_measured else []
+        by_engine = bool(setting.launching.engine)
+        queries = [
+            self._reader.queries(model, layout, by_engine)
+            for model, layouts in (*own, *((model, each.layouts) for each, model in earlier))
+            for layout in layouts
+        ]
+        shapes = {model.decoder.attention(layout.tp) for model, layouts in own for layout in layouts}
+        joining = attention_of(queries).difference(*(attention_of([each]) for each in queries))
+        cases = (case_of(work, shape.stack, shape.grid) for work in sorted(joining) if work.shape in shapes)
+        demands[0].needs.extend(DemandedCase(case, 0, 0.0, ()) for case in cases)
+        return list(map(Asked, demands))
 
     def _demand(self, model: Model, setting: Setting) -> Demand:
         """Each phase of each layout weighs the same. A curve's share is divided among its cases."""
         shape, workload, layouts = setting.shape, model.workload, _layouts_on(model, setting.shape)
+        if model.decoder.experts and shape.stack.kind == "npu" and not setting.launching.engine:
+            raise InputError(
+                f"on an NPU only the engine has {workload.name}'s experts as one block; give --engine vllm"
+            )
+        if model.decoder.experts and setting.launching.distributions["routing"] != "uniform":
+            raise InputError(f"{self._reader.title} takes only experts that are measured with `routing: uniform`")
         shares: dict[Case, float] = defaultdict(float)
         ops: dict[Case, set[str]] = defaultdict(set)
         for layout in layouts.simulated:
@@ -85,10 +110,9 @@ class ExportQuestions(Questions):
         operator = self._catalogue[case.kernel_type]
         return operator.flops(case) / _FLOPS_PER_BYTE + operator.bytes_moved(case)
 
-    def remember(self, setting: Setting) -> None:
-        for model in self._models:
-            layouts = _layouts_on(model, setting.shape).simulated
-            measured.remember(setting, self._reader.name, model.workload, model.config, layouts)
+    def remember(self, setting: Setting) -> list[str]:
+        layouts, name = self.layouts(setting.shape), self._reader.name
+        return [measured.remember(setting, name, m.workload, m.config, layouts[m.workload.name]) for m in self._models]
 
     def prepare_audit(self, layouts: LayoutsByModel) -> float:
         return _LAYOUT_SECONDS * sum(len(layouts.get(model.workload.name, ())) for model in self._models)
@@ -108,15 +132,27 @@ class ExportQuestions(Questions):
         for model, layout in wanted:
             queries = reader.queries(model, layout, rows.by_engine)
             points = points_to_check(queries, rows)
-            answers += reader.answers(self._where, directory.resolve(), model, layout, points)
+            try:
+                answers += reader.answers(self._where, directory.resolve(), model, layout, points)
+                if not all(0 < sum(answer.us.values()) < math.inf for answer in answers):
+                    raise SimulatorFailed("its answer is no finite time, as for more ranks than have rows")
+            except SimulatorFailed as error:
+                raise SimulatorFailed(
+                    f"{reader.title} cannot price {model.workload.name} at {layout}: {error}"
+                ) from None
             steps += [(queries, point) for point in points]
         return judge(steps, answers, rows, reader.habits)
 
     def commands(self, store: Store, shape: ClusterShape) -> list[str]:
         # The link to the current snapshot stays in the path, so that a command reads each later publication.
         directory = store.root.resolve() / store.database.name / str(shape.stack) / self._reader.name
-        layouts = ((model, _layouts_on(model, shape).simulated) for model in self._models)
-        return [self._reader.command(self._where, directory, model, own[-1]) for model, own in layouts if own]
+        commands = []
+        for model in self._models:
+            # The export may have left the model out.
+            with suppress(SimulatorFailed):
+                widest = _layouts_on(model, shape).simulated[-1:]
+                commands += [self._reader.command(self._where, directory, model, layout) for layout in widest]
+        return commands
 
 
 def _layouts(model: Model, devices: int, memory_bytes: float) -> Layouts:

@@ -13,7 +13,8 @@ from opledger.core.errors import InputError
 from opledger.core.stack import Stack
 from opledger.core.workload import Layout, ModelWorkload, Point
 from opledger.documents.paths import user_path
-from opledger.simulators.common.interface import EXPORT_RECORD, Export, Installation
+from opledger.simulators.common.interface import EXPORT_RECORD, Export, Incomplete, Installation
+from opledger.simulators.common.measured import MeasuredWorkload, measured_workloads
 from opledger.simulators.common.model_config import ModelConfig
 from opledger.simulators.exporting.audit import Answer, Habits
 from opledger.simulators.exporting.decoder import Model
@@ -21,6 +22,7 @@ from opledger.simulators.exporting.device import Device
 from opledger.simulators.exporting.queries import Queries
 from opledger.simulators.exporting.rows import Rows
 from opledger.simulators.exporting.work import Kind
+from opledger.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,18 @@ class Reader(ABC):
         self.require_known(model := Model.of(workload, config, self.title))
         return model
 
+    def measured(self, store: Store, stack: Stack) -> list[tuple[MeasuredWorkload, Model]]:
+        """The workloads that the export must answer. Another simulator's count only if this one can take them."""
+        found, refusals = [], []
+        for each in measured_workloads(store, stack, self.name):
+            try:
+                found.append((each, self.model(each.workload, each.config)))
+            except InputError as error:
+                refusals.append(error)
+        if refusals and not found:
+            raise Incomplete(f"no model that was measured on {stack} can be exported: {refusals[0]}")
+        return found
+
     def interpreter(self, where: Installation, default: str) -> str:
         """The one that the environment names, or else the configuration."""
         variable = f"OPLEDGER_{self.name.upper()}_PYTHON"
@@ -75,10 +89,6 @@ class Reader(ABC):
         if not (found := shutil.which(user_path(wanted))):
             raise InputError(f"there is no interpreter {wanted}; set {variable} to the one that runs {self.title}")
         return str(Path(found).absolute())
-
-    def remedy(self, lacking: set[Kind]) -> str:
-        """What else measuring those kinds of work takes."""
-        return ""
 
 
 def facts_of(directory: Path, *names: str) -> dict[str, Any]:

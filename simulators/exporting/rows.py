@@ -107,8 +107,10 @@ class Rows(dict[Work, Row]):
             row.implementation != "catalogue" for work, row in self.items() if work.kind in ("decode", "prefill")
         )
 
-    def around(self, work: Work) -> list[float]:
+    def around(self, work: Work, reach: float) -> list[float]:
         """The times of the nearest rows on each side of the work, or none if it lies beyond them.
+
+        It also lies beyond them if on some axis even the nearer one is over `reach` times as large or as small.
 
         Attention's rows lie on lines: a decode's for each batch, and a prefill's for each length.
         """
@@ -117,15 +119,18 @@ class Rows(dict[Work, Row]):
         for other in self.curves.get(work.curve, ()):
             lines[place(other)[0]][place(other)[1]] = self[other].us
         line, along = place(work)
-        found = [[lines[each][at] for at in _nearest(lines[each], along)] for each in _nearest(lines, line)]
+        found = [
+            [lines[each][at] for at in _nearest(lines[each], along, reach)] for each in _nearest(lines, line, reach)
+        ]
         return [us for own in found for us in own] if all(found) else []
 
 
-def _nearest(known: Iterable[int], size: int) -> list[int]:
+def _nearest(known: Iterable[int], size: int, reach: float) -> list[int]:
     """The size itself, or those on either side of it, or none."""
     below = max((each for each in known if each <= size), default=-math.inf)
     above = min((each for each in known if each >= size), default=math.inf)
-    return sorted({int(below), int(above)}) if math.isfinite(above - below) else []
+    is_near = math.isfinite(above - below) and min(size / below, above / size) <= reach
+    return sorted({int(below), int(above)}) if is_near else []
 
 
 def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:

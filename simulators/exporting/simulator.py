@@ -7,16 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opledger.collectors.operators.catalogue import Catalogue
-from opledger.core.errors import InputError
+from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.core.workload import ModelWorkload, Point
 from opledger.simulators.common.interface import Export, Incomplete, Installation, Questions, Simulator
-from opledger.simulators.common.measured import MeasuredWorkload, measured_workloads, options_of
+from opledger.simulators.common.measured import MeasuredWorkload, options_of
 from opledger.simulators.exporting import rows as listing
-from opledger.simulators.exporting.audit import points_to_check, uncovered
+from opledger.simulators.exporting.audit import uncovered
 from opledger.simulators.exporting.decoder import Model
 from opledger.simulators.exporting.device import Device
-from opledger.simulators.exporting.queries import Queries
+from opledger.simulators.exporting.queries import Queries, attention_of
 from opledger.simulators.exporting.questions import ExportQuestions
 from opledger.simulators.exporting.reader import Contents, Reader
 from opledger.simulators.exporting.rows import Rows
@@ -35,20 +35,28 @@ class ExportedSimulator(Simulator):
     def questions(self, where: Installation, catalogue: Catalogue, workloads: Sequence[ModelWorkload]) -> Questions:
         return ExportQuestions(self._reader, where, catalogue, workloads)
 
-    def export(self, store: Store, stack: Stack) -> Export:
-        publishable = methods.publishable(store, stack)
-        rows, measured = self._reader.usable(Rows.of_ledger(publishable, stack)), self._measured(store, stack)
-        queries = [
-            (each, self._reader.queries(model, layout, rows.by_engine))
-            for each, model in measured
-            for layout in each.layouts
-        ]
+    def export(self, store: Store, stack: Stack, in_part: bool = False) -> Export:
+        publishable, measured = methods.publishable(store, stack), self._reader.measured(store, stack)
+        rows = self._reader.usable(Rows.of_ledger(publishable, stack))
+        by_engine, left_out = rows.by_engine, list[Finding]()
+
+        def queries_of(workloads: Sequence[tuple[MeasuredWorkload, Model]]) -> list[Queries]:
+            return [self._reader.queries(model, at, by_engine) for each, model in workloads for at in each.layouts]
+
         if any(each.simulator == self.name for each, _ in measured):
             # Another simulator's rows would make lines that do not span the ranges, and the reader would leave those.
-            asked = {work for _, own in queries for phase in own.workload.phases for work in own.attention(phase)}
+            asked = attention_of(queries_of(measured))
             rows = rows.where(lambda work: work.kind not in ATTENTION or work in asked)
-        for each, own in queries:
-            self._require_tables(each, own, rows)
+        for pair in list(measured):
+            try:
+                for own in queries_of([pair]):
+                    self._require_tables(pair[0], own, rows)
+            except Incomplete as error:
+                if not in_part or len(measured) == 1:
+                    raise
+                measured.remove(pair)
+                left_out.append(Finding("export", "warning", f"a workload is left out: {error}"))
+        queries = queries_of(measured)
         command = f"opledger run --model DIR --simulator {self.name}"
         command = measured[0][0].command(self.name) if measured else command
         for kinds in _ALWAYS_NEEDED:
@@ -57,9 +65,8 @@ class ExportedSimulator(Simulator):
                 raise Incomplete(f"{stack} has no rows for {self.title}'s {lacking}; `{command}` measures them")
         if not (device := Device.of(store, stack, rows)):
             raise Incomplete(f"no run of {stack} has noted the device's memory; `{command} --resume` does")
-        export = self._reader.written(Contents(stack, device, rows, [own for _, own in queries]))
-        steps = ((own, point) for _, own in queries for point in points_to_check(own, rows))
-        export.findings.extend(uncovered(steps, rows, self._reader.habits))
+        export = self._reader.written(Contents(stack, device, rows, queries))
+        export.findings.extend([*left_out, *uncovered(queries, rows, self._reader.habits)])
         used = pc.is_in(publishable["case_id"], pa.array([row.case_id for row in rows.values()]))
         provenance = methods.described(publishable.filter(used)) | {
             "runs": sorted({row.run_id for row in rows.values()}),
@@ -71,18 +78,6 @@ class ExportedSimulator(Simulator):
         files = export.files | {listing.FILE_NAME: rows.to_csv()}
         return Export(files, export.facts | {"provenance": provenance}, export.findings)
 
-    def _measured(self, store: Store, stack: Stack) -> list[tuple[MeasuredWorkload, Model]]:
-        """The workloads that the export must answer. Another simulator's count only if this one can take them."""
-        found, refusals = [], []
-        for each in measured_workloads(store, stack, self.name):
-            try:
-                found.append((each, self._reader.model(each.workload, each.config)))
-            except InputError as error:
-                refusals.append(error)
-        if refusals and not found:
-            raise Incomplete(f"no model that was measured on {stack} can be exported: {refusals[0]}")
-        return found
-
     def _require_tables(self, measured: MeasuredWorkload, queries: Queries, rows: Rows) -> None:
         """A simulator would fail on a shape that has no row, or worse, borrow another shape's."""
         workload = queries.workload
@@ -91,9 +86,8 @@ class ExportedSimulator(Simulator):
         lacking = {work.curve: None for lookup in lookups for work in lookup.works if not rows.curves.get(work.curve)}
         if lacking:
             tables = ", ".join(dict.fromkeys(self._reader.tables[kind] for kind, _ in lacking))
-            remedy = self._reader.remedy({kind for kind, _ in lacking})
             raise Incomplete(
                 f"{self.title}'s {tables} would lack rows that {workload.name} needs at {queries.layout}, such as "
                 f"{describe(next(iter(lacking)))}; `{measured.command(self.name)}` measures them"
-                f"{remedy}, and deleting {measured.file} drops that workload"
+                f", and deleting {measured.file} drops that workload"
             )

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 _FOREST = "--random_forrest_execution_time_predictor_config"
+# A forest answers with the nearest row's time, however far that is. Beyond this factor, the user is told.
+_REACH = 1.13
 
 
 def prepare(directory: Path) -> list[str]:
@@ -77,8 +79,8 @@ def _read_models_from(directory: Path) -> None:
 class _Predictions(dict[Any, float]):
     """A forest's predictions by their features, each made when it is first asked for."""
 
-    def __init__(self, forest: Any) -> None:
-        self._forest = forest
+    def __init__(self, op: str, forest: Any) -> None:
+        self._op, self._forest, self._warned = op, forest, False
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, tuple)
@@ -86,7 +88,13 @@ class _Predictions(dict[Any, float]):
     def __missing__(self, key: tuple[float, ...]) -> float:
         import pandas as pd
 
-        self[key] = float(self._forest.predict(pd.DataFrame([key], columns=self._forest.feature_names_in_))[0])
+        rows = self._forest.measured
+        asked = pd.Series(key, rows.columns)
+        reach = [_REACH ** (2 if name.endswith("_squared") else 1) for name in rows.columns]
+        if not self._warned and not ((rows <= asked * reach) & (rows * reach >= asked)).all(axis=1).any():
+            self._warned, sizes = True, ", ".join(f"{name} {size}" for name, size in asked.items())
+            print(f"warning: {self._op} is not measured near {sizes}, so its time is wrong there", file=sys.stderr)
+        self[key] = float(self._forest.predict(pd.DataFrame([asked]))[0])
         return self[key]
 
 
@@ -98,9 +106,20 @@ def _predict_on_demand() -> None:
     from frontier.cc_backend.backends.vidur_cc_backend import VidurCCBackend
     from frontier.execution_time_predictor.sklearn_execution_time_predictor import SklearnExecutionTimePredictor
 
+    for owner in (VidurCCBackend, SklearnExecutionTimePredictor):
+        owner._train_model = _keeping_rows(owner._train_model)
     VidurCCBackend._get_grid_search_params = lambda _: {"n_estimators": [5]}
-    VidurCCBackend._generate_predictions = lambda _, name, forest: _Predictions(forest)
-    SklearnExecutionTimePredictor._get_model_prediction = lambda _, name, forest, features: _Predictions(forest)
+    VidurCCBackend._generate_predictions = lambda _, op, forest: _Predictions(op, forest)
+    SklearnExecutionTimePredictor._get_model_prediction = lambda _, op, forest, features: _Predictions(op, forest)
+
+
+def _keeping_rows(train: Any) -> Any:
+    def trained(owner: Any, model_name: str, df: Any, feature_cols: list[str], target_col: str) -> Any:
+        forest = train(owner, model_name, df, feature_cols, target_col)
+        forest.measured = df.dropna(subset=target_col)[feature_cols].drop_duplicates()
+        return forest
+
+    return trained
 
 
 def _price_mixed_batches() -> None:

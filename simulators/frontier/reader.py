@@ -32,7 +32,7 @@ _TABLES: Mapping[Kind, str] = {
 class Frontier(Reader):
     name, title = "frontier", "Frontier"
     queries, tables = FrontierQueries, _TABLES
-    habits = Habits(title, beyond="stays flat at the last row's time")
+    habits = Habits(title, beyond="stays flat at the nearest row's time", reach=1.13)
 
     def require_known(self, model: Model) -> None:
         if model.decoder.experts:
@@ -58,10 +58,7 @@ class Frontier(Reader):
         checkout, python = self._installed(where)
         job = {"directory": str(directory), "model": _name_of(directory, model), "tp": layout.tp}
         driver = Driver(self.title, Path(__file__).with_name("driver.py"), python, checkout)
-        try:
-            (steps,) = driver.run(job | {"points": list(map(asdict, points))})
-        except SimulatorFailed as error:
-            raise SimulatorFailed(f"{self.title} cannot price {model.workload.name} at {layout}: {error}") from None
+        (steps,) = driver.run(job | {"points": list(map(asdict, points))})
         return [Answer(step, step) for step in steps]
 
     def command(self, where: Installation, directory: Path, model: Model, layout: Layout) -> str:
@@ -74,7 +71,7 @@ class Frontier(Reader):
             "synthetic_request_generator_config_num_requests": 1,
             "length_generator_config_type": "fixed",
             "fixed_request_length_generator_config_prefill_tokens": model.workload.context.low,
-            "fixed_request_length_generator_config_decode_tokens": 2,
+            "fixed_request_length_generator_config_decode_tokens": 1 + ("decode" in model.workload.phases),
         }
         words = (word for key, value in options.items() for word in (f"--{key}", str(value)))
         return f"PYTHONPATH={shlex.quote(str(checkout))} {shlex.join([python, str(directory / LAUNCHER), *words])}"

@@ -98,13 +98,15 @@ class TensorCastQuestions(Questions):
         mapping = self._mapping(setting)
         return shadow_findings(asked, [*planned, *earlier], foreign_kernels(mapping, rows), mapping, self._catalogue)
 
-    def remember(self, setting: Setting) -> None:
+    def remember(self, setting: Setting) -> list[str]:
         rules, layouts = setting.store.rules(setting.shape.stack), self.layouts(setting.shape)
         save_served(rules, self._served)
         if any(layouts.values()):
             save_answers_ranges(rules)
-        for model in self.models:
+        return [
             measured.remember(setting, NAME, model.workload, model.simulated.config, layouts[model.workload.name])
+            for model in self.models
+        ]
 
     def prepare_audit(self, layouts: LayoutsByModel) -> float:
         steps = self._steps(layouts) if self._will_audit else []

@@ -43,7 +43,7 @@ class TensorCast(DatabaseSimulator):
     ) -> TensorCastQuestions:
         return TensorCastQuestions(where, catalogue, workloads, traces)
 
-    def export(self, store: Store, stack: Stack) -> Export:
+    def export(self, store: Store, stack: Stack, in_part: bool = False) -> Export:
         """The stack's part of the database that publishing now would write."""
         with tempfile.TemporaryDirectory(prefix="opledger-") as scratch:
             draft = Path(scratch)

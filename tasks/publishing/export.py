@@ -54,12 +54,13 @@ def export_to(directory: Path, store: Store, stack: Stack, simulator: Simulator)
 def add_to_snapshot(store: Store, stack: Stack, directory: Path) -> Iterator[Finding]:
     """Gives a stack's directory a folder for each further simulator that a workload was measured for.
 
-    An export that is refused is left out, so that no snapshot has rows that were taken back.
+    A workload that lacks rows costs the others nothing. An export that is refused as a whole is left out, so that no
+    snapshot has rows that were taken back.
     """
     for name, simulator in SIMULATORS.items():
         if simulator is not DATABASE and is_measured_for(store, stack, name):
             try:
-                export = _recorded(store, stack, simulator)
+                export = _recorded(store, stack, simulator, in_part=True)
             except OpledgerError as error:
                 yield Finding("export", "warning", f"is left out: {error}", name)
             else:
@@ -67,8 +68,8 @@ def add_to_snapshot(store: Store, stack: Stack, directory: Path) -> Iterator[Fin
                 yield from (replace(each, place=f"{name}/{each.place}") for each in export.findings)
 
 
-def _recorded(store: Store, stack: Stack, simulator: Simulator) -> Export:
-    export = simulator.export(store, stack)
+def _recorded(store: Store, stack: Stack, simulator: Simulator, in_part: bool = False) -> Export:
+    export = simulator.export(store, stack, in_part)
     checksums = {name: _checksum(content) for name, content in export.files.items()}
     record = {"simulator": simulator.name, "stack": str(stack), **export.facts, "files": checksums}
     return replace(export, files=export.files | {EXPORT_RECORD: f"{json.dumps(record, indent=1)}\n".encode()})

@@ -60,13 +60,14 @@ def begin(
         resumed.note(**notes)
         resumed.place_on(site)
         return resumed
-    for questions in workload.questions.values():
-        questions.remember(workload.setting(store, site.shape))
+    files = [
+        name for each in workload.questions.values() for name in each.remember(workload.setting(store, site.shape))
+    ]
     histories = read_histories(store, stack, site.target.name)
     shared = measured_for_others(store, histories, workload.simulators)
     chosen = _chosen(plan, site, histories, resume, incremental, shared)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
-    facts = {"already_measured": up_to_date, "asked_for": digest, "simulators": workload.simulators}
+    facts = {"already_measured": up_to_date, "asked_for": digest, "simulators": workload.simulators, "workloads": files}
     run = Run.create(store, site, chosen, histories, **facts, **notes)
     findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.

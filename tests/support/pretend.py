@@ -33,6 +33,8 @@ class Cluster:
     """`time_of(case, ranks, earlier)` gives a time, one for each rank, or a failure's status. `earlier` counts the
     run's attempts at that case. `tried` lists each (case, ranks) of the last run."""
 
+    memory_bytes = 2**36
+
     def __init__(self, directory, operators=(), collectives=(), grid=(1,), **history):
         self.directory, self.grid, self.driver, self.tried = directory, grid, "1.0", []
         self.store, self.timing, self.environment = directory / "store", "event", {}
@@ -62,7 +64,7 @@ class Cluster:
         }
         slots = {rank: Slot(host, rank, f"card{rank}") for rank in ranks}
         return ProbedCluster(
-            request.target, ClusterShape(CPU, self.grid, frozenset(ranks), 2**36), slots, {host: facts}
+            request.target, ClusterShape(CPU, self.grid, frozenset(ranks), self.memory_bytes), slots, {host: facts}
         )
 
     def run(

@@ -208,23 +208,47 @@ def test_a_ledger_without_attention_or_a_model_is_refused(opledger, tmp_path):
         assert refusal.status == 1 and f"`opledger run --model DIR --simulator {options[1]}`" in refusal.json["error"]
 
 
-def test_experts_that_were_routed_in_turn_are_not_exported_as_routed_at_random(opledger, tmp_path):
-    Measured(tmp_path, routing="balanced").model("aiconfigurator", "moe", **DECODE)
+def test_experts_are_refused_where_they_cannot_be_measured_as_aiconfigurator_takes_them(opledger, tmp_path):
+    Path("balanced.yaml").write_text("measure: {routing: balanced}")
+    plan = ("plan", "--model", model(tmp_path, "moe"), *AIC)
 
-    refusal = opledger("export", "out", *AIC)
+    assert "`routing: uniform`" in opledger(*plan, "--stack", CPU, "--config", "balanced.yaml").json["error"]
+    assert "--engine vllm" in opledger(*plan, "--stack", A3).json["error"]
 
-    assert "moe_perf" in refusal.json["error"] and "`measure.routing: uniform`" in refusal.json["error"]
+
+@pytest.mark.parametrize("options", [AIC, FRONTIER], ids=lambda options: options[1])
+def test_a_line_of_attention_is_measured_across_the_ranges_of_the_workloads_that_it_crosses(opledger, cluster, options):
+    cluster.model(options[1], batch="8-12", context="512-640", phase="decode")
+    cluster.model(options[1], batch=9, context=128, phase="decode")
+
+    assert opledger("export", "out", *options).json["findings"] == []
+    assert len(pd.read_csv("out/opledger-rows.csv").query("Work == 'decode' and Batch == 9 and Size > 500")) >= 2
 
 
-def test_a_line_of_attention_that_does_not_span_another_workloads_range_is_named(opledger, cluster):
-    cluster.model("aiconfigurator", batch="4-6", context="512-768", phase="decode")
-    assert opledger("export", "out", *AIC).json["findings"] == []
-    cluster.model("aiconfigurator", batch=5, context=100, phase="decode")
+def test_a_gap_between_rows_is_named_for_the_simulator_that_does_not_interpolate(opledger, cluster):
+    def gap(case):
+        return "failed" if case.kernel_type == "MatMulV2" and 8 < case.inputs[0].shape[0] < 16 else made_up_us(case)
 
-    (finding,) = opledger("export", "out", *AIC).json["findings"]
+    cluster.model("aiconfigurator,frontier", time_of=gap, batch="8-16", context=128, phase="decode")
 
-    assert (finding["check"], finding["place"]) == ("beyond-rows", "generation_attention")
-    assert "decode of batch 5" in finding["message"]
+    assert opledger("export", "systems", *AIC).json["findings"] == []
+    findings = opledger("export", "out", *FRONTIER).json["findings"]
+    assert {(each["check"], each["place"]) for each in findings} == {
+        ("beyond-rows", op) for op in ("attn_post_proj", "mlp_up_proj", "mlp_down_proj")
+    }
+
+
+def test_a_failed_workload_costs_the_others_nothing_and_is_taken_back_with_its_run(opledger, cluster):
+    cluster.model("aiconfigurator", **DECODE)
+    cluster.memory_bytes = 2**33
+    run = cluster.model("aiconfigurator", "moe", lambda c: "failed" if "pool" in c.attrs else made_up_us(c), **DECODE)
+
+    record = json.loads((cluster.store / "database" / str(CPU) / "aiconfigurator/opledger-export.json").read_text())
+    assert [each["model"] for each in record["provenance"]["workloads"]] == ["dense"]
+    assert "moe_perf" in opledger("export", "out", *AIC).json["error"]
+    opledger("retract", run.run_id, "--reason", "another machine", "--store", "store")
+    assert opledger("export", "out", *AIC).status == 0
+    assert yaml.safe_load(Path(f"out/{CPU.device}.yaml").read_text())["gpu"]["mem_capacity"] == 2**36
 
 
 def test_exporting_loses_no_file_of_the_users(opledger, cluster):
@@ -257,6 +281,9 @@ def test_exporting_loses_no_file_of_the_users(opledger, cluster):
         ("aiconfigurator", "dense", {"hidden_size": "wide"}, (), "must give hidden_size"),
         ("aiconfigurator", "dense", {}, ("--quantization", "w8a8"), "only bf16"),
         ("aiconfigurator", "moe", {"num_experts": 7}, ("--tp", "2"), "does not divide the 7 experts"),
+        ("aiconfigurator", "moe", {"model_type": "qwen2_moe"}, (), "'qwen2_moe' model"),
+        ("aiconfigurator", "moe", {"mlp_only_layers": [0]}, (), "layers without experts"),
+        ("frontier", "dense", {"model_type": "mistral", "sliding_window": 1024}, (), "window of 1024"),
         ("Frontier ", "moe", {}, (), "only dense models"),
         ("frontier", "dense", {}, ("--mtp", "1"), "--mtp"),
         ("frontier", "dense", {}, ("--tp", "3"), "does not divide"),

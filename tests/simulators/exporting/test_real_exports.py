@@ -84,7 +84,7 @@ def run(opledger, prefect, tmp_path):
 def output_of(command, **environment):
     done = subprocess.run(command, env=os.environ | environment, shell=isinstance(command, str), capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()[-3000:]
-    return done.stdout.decode()
+    return (done.stderr + done.stdout).decode()
 
 
 def product_ms(ledger, shapes):
@@ -127,7 +127,7 @@ def test_frontier_serves_a_request_in_the_sum_of_the_ledgers_own_times(frontier,
     assert summary["audit"]["measured_share"] == pytest.approx(1)
     for tp in (1, 2):
         options = f"--replica_config_attn_tensor_parallel_size {tp} --metrics_config_output_dir out{tp}"
-        output_of(f"{command} {options} --no-metrics_config_store_plots")
+        assert "mlp_up_proj is not measured" not in output_of(f"{command} {options} --no-metrics_config_store_plots")
         heads, inner = 4 // tp, 640 // tp
         first_inputs = [
             *[("AddRmsNormBias", "64,192;")] * 2,
@@ -181,7 +181,7 @@ def test_the_audit_catches_aiconfigurator_raising_rows_and_leaving_them(opledger
     )
     assert longer.status == 1 and "`silicon`" in longer.json["findings"][0]["message"]
     assert ("beyond-rows", "generation_qkv_gemm") in faults(verify("--batch", 200))
-    assert verify("--tp", 2).status != 0
+    assert "cannot price" in verify("--tp", 2).json["error"]
     system = yaml.safe_load((path := Path(f"out/{CPU.device}.yaml")).read_text())
     system["gpu"]["mem_bw"] //= 3
     path.write_text(yaml.safe_dump(system))
@@ -208,11 +208,11 @@ def test_the_audit_catches_frontier_staying_flat_and_nothing_within_the_ranges(o
 
 
 def test_frontier_serves_overlapping_requests_and_reads_a_decode_only_export_unchanged(opledger, frontier, tmp_path):
-    Measured(tmp_path).model("frontier", changes={"model_type": "llama"}, batch="1-8", context=64, phase="decode")
+    Measured(tmp_path).model("frontier", changes={"model_type": "llama"}, batch="1-8", context=100, phase="decode")
     opledger("export", "out", "--simulator", "frontier", "--store", "store")
     requests = (
         "--replica_config_model_name dense --length_generator_config_type fixed --no-metrics_config_store_plots "
-        "--fixed_request_length_generator_config_prefill_tokens 64 "
+        "--fixed_request_length_generator_config_prefill_tokens 100 "
         "--fixed_request_length_generator_config_decode_tokens 20 --synthetic_request_generator_config_num_requests"
     )
     environment = {"PYTHONPATH": os.environ["OPLEDGER_FRONTIER"]}
@@ -225,7 +225,8 @@ def test_frontier_serves_overlapping_requests_and_reads_a_decode_only_export_unc
 
     busy = "--poisson_request_interval_generator_config_qps 300 --metrics_config_output_dir busy"
     output_of(f"{frontier} out/launcher.py {requests} 8 {busy}", **environment)
-    output_of(f"{frontier} out/launcher.py {requests} 1 --metrics_config_output_dir ours", **environment)
+    printed = output_of(f"{frontier} out/launcher.py {requests} 1 --metrics_config_output_dir ours", **environment)
+    assert "warning: mlp_up_proj is not measured near num_tokens 100" in printed
     output_of(
         f"cd out && {frontier} -c {shlex.quote(_BARE_FRONTIER)} {bare} {requests} 1 --metrics_config_output_dir ../b",
         **environment,
