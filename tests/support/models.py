@@ -21,6 +21,31 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_DELTA_RULE = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_VISION = {
+    "depth": 2,
+    "hidden_size": 96,
+    "intermediate_size": 320,
+    "num_heads": 4,
+    "out_hidden_size": 192,
+    "patch_size": 16,
+    "num_position_embeddings": 64,
+    "deepstack_visual_indexes": [0],
+}
+
+
+def _rope(*sections, **more):
+    """Parameters of a RoPE whose frequencies are divided among time, height and width."""
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections, **more}}
+
+
 CONFIGS = {
     "dense": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 64},
     "moe": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 64, "num_experts": 8}
@@ -29,13 +54,30 @@ CONFIGS = {
     | {"q_lora_rank": 96, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
     | {"first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
     | _EXPERTS,
+    "qwen3_5": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": _COMMON | _DELTA_RULE | _rope(3, 3, 2, partial_rotary_factor=0.25),
+        "vision_config": _VISION | {"deepstack_visual_indexes": []},
+    },
+    "qwen3_next": {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "num_experts": 8}
+    | {"shared_expert_intermediate_size": 128, "partial_rotary_factor": 0.25}
+    | _DELTA_RULE
+    | _EXPERTS,
+    "qwen3_vl": {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "text_config": _COMMON | {"head_dim": 64} | _rope(12, 10, 10),
+        "vision_config": _VISION,
+    },
 }
 
 
 def model(parent, kind="dense", name=None, **changes):
     directory = parent / (name or kind)
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / "config.json").write_text(json.dumps(_COMMON | CONFIGS[kind] | changes))
+    common = {} if "text_config" in CONFIGS[kind] else _COMMON
+    (directory / "config.json").write_text(json.dumps(common | CONFIGS[kind] | changes))
     return directory
 
 

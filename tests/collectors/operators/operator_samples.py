@@ -26,12 +26,18 @@ FIA = "FusedInferAttentionScore"
 CACHE = "bf16[3,16,2,32]; bf16[3,16,2,32]"
 FUSED_EXPERTS = "DispatchFFNCombine"
 RING = "RINGMLAPrefillBF16Kernel"
+DELTA_LAYER = {"key_heads": 2, "value_heads": 4, "key_dim": 16, "value_dim": 8}
 LATENT_TABLES = "bf16[5,1,1,64]; bf16[5,1,1,64]"
 LATENT_CACHES = "bf16[2,16,1,64]; bf16[2,16,1,512]"
 
 
 def ring_inputs(queries, keys):
     return f"bf16[{queries},2,128]; bf16[{queries},2,64]; bf16[{keys},2,128]; bf16[{keys},2,64]; bf16[{keys},2,128]"
+
+
+def rule_inputs(tokens, key_heads=2):
+    keys = f"bf16[{tokens},{key_heads},16]"
+    return f"{keys}; {keys}; bf16[{tokens},4,8]; bf16[{tokens},4]; fp32[{tokens},4]"
 
 
 VALID = [
@@ -118,6 +124,17 @@ VALID = [
     case("ArgMaxV2", "bf16[9,5000]; int64[]"),
     case("Sort", "bf16[9,300]"),
     case("TopKV2", "fp32[2,128]", "fp32[2,8]"),
+    case("CausalConv1d", "bf16[70,32]; bf16[4,32]"),
+    case("CausalConv1d", "fp16[2,32]; fp16[4,32]"),
+    case("CausalConv1dUpdate", "bf16[40,32]; bf16[4,32]"),
+    case("FusedGdnGating", "bf16[70,2,16]; bf16[70,2,16]; bf16[70,4]; bf16[70,4]; fp32[4]; bf16[4]"),
+    case("GatedRmsNorm", "bf16[70,4,16]; bf16[70,4,16]; bf16[16]"),
+    *(case("ChunkGatedDeltaRule", rule_inputs(tokens)) for tokens in (3, 200)),
+    case("RecurrentGatedDeltaRule", rule_inputs(11)),
+    case("GatedDeltaNetPrefill", "bf16[150,48]", **DELTA_LAYER),
+    case("GatedDeltaNetDecode", "bf16[11,48]", **DELTA_LAYER),
+    case("Conv3D", "bf16[20,3,2,4,4]; bf16[24,3,2,4,4]; bf16[24]"),
+    case("FlashAttentionScore", "bf16[60,4,72]; bf16[60,4,72]; bf16[60,4,72]", images=3),
     case("AscendQuantV2", "bf16[70,64]"),
     case("AscendQuantV2", "fp16[4,3,64]; fp16[64]; fp16[64]"),
     case("DynamicQuant", "bf16[70,64]"),
@@ -204,6 +221,16 @@ INVALID = [
     (case("ReduceSum", "bf16[4,8]", axis=2), "has no axis 2"),
     (case("ReduceSum", "bf16[4,8]", axis="last"), "whole number"),
     (case("TopKV2", "bf16[4,8]", k=9), "k must be from 1 to 8"),
+    (case("CausalConv1d", "bf16[7,32]; bf16[32,4]"), "the weight must have shape [*,32]"),
+    (case("CausalConv1dUpdate", "bf16[7,32]; bf16[1,32]"), "from 2 to 16"),
+    (case("FusedGdnGating", "bf16[7,2,8]; bf16[7,2,8]; bf16[7,4]; bf16[7,4]; bf16[2]; bf16[4]"), "A_log must have"),
+    (case("GatedRmsNorm", "bf16[7,4,16]; bf16[7,2,16]; bf16[16]"), "z must have shape [7,4,16]"),
+    (case("ChunkGatedDeltaRule", rule_inputs(7, key_heads=3)), "multiple of the key's"),
+    (case("RecurrentGatedDeltaRule", rule_inputs(7).replace("fp32", "bf16")), "g must be fp32"),
+    (case("GatedDeltaNetPrefill", "bf16[7,48]", key_heads=2), "needs the attribute value_heads"),
+    (case("GatedDeltaNetDecode", "bf16[7,48]; bf16[9,48]", **DELTA_LAYER), "x alone, or with the weights"),
+    (case("Conv3D", "bf16[20,3,2,8,8]; bf16[24,3,2,4,4]"), "covers one patch"),
+    (case("FlashAttentionScore", "bf16[7,4,8]; bf16[7,4,8]; bf16[7,4,8]", images=2), "not 2 equal images"),
     (case("AscendQuantV2", "bf16[4,64]; bf16[32]"), "1 or 64 elements"),
     (case("DynamicQuant", "fp32[4,64]"), "bf16 or fp16"),
     (case("RmsNormQuant", "bf16[4,64]; bf16[32]"), "gamma"),
