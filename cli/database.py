@@ -129,6 +129,7 @@ def verify(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    image: options.ImageOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find what would make the simulator misread a database, ours or not. With --model or --trace, ask it too."""
@@ -136,11 +137,11 @@ def verify(
 
     findings = verify_tree(directory)
     settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    if not (config or model or trace or any(settings)):
+    if not (config or model or trace or image or any(settings)):
         return report_findings(findings, as_json)
     from opledger.tasks.running.audit import audit_database
 
-    ending = audit_database(directory, config, trace or (), options.model_choice(model, *settings))
+    ending = audit_database(directory, config, trace or (), options.model_choice(model, *settings, image=image))
     report_findings([*findings, *ending.findings], as_json, ending.audit)
 
 

@@ -59,6 +59,9 @@ MtpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Tokens pre
 BatchedTokensOption = Annotated[
     str | None, typer.Option(metavar="N", help="The most tokens in one prefill. Default: four prompts.")
 ]
+ImageOption = Annotated[
+    str | None, typer.Option(metavar="HxW", help="One image of so many pixels in each prompt, for a vision tower.")
+]
 StepErrorOption = Annotated[
     str | None,
     typer.Option(metavar="FRACTION", help="Stop at this error of a model's step; 0 measures all sizes. Default: 3%."),
@@ -85,11 +88,11 @@ def parsed(option: str, text: str | None, parse: Callable[[str], _Value]) -> _Va
         raise InputError(f"{option}: {error}") from None
 
 
-def model_choice(names: list[str] | None, *values: str | None, step_error: str | None = None) -> "ModelChoice":
-    """`values` are those of the options above, from `--tp` to `--max-batched-tokens`."""
+def model_choice(names: list[str] | None, *values: str | None, **others: str | None) -> "ModelChoice":
+    """`values` are those of the options above, from `--tp` to `--max-batched-tokens`, and `others` the rest by key."""
     from opledger.tasks.planning.models import ModelChoice
 
-    given = dict(zip(_MODEL_KEYS, values, strict=True), step_error=step_error)
+    given = dict(zip(_MODEL_KEYS, values, strict=True), **others)
     return ModelChoice(names or (), {key: value for key, value in given.items() if value is not None})
 
 

@@ -35,6 +35,7 @@ def plan(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    image: options.ImageOption = None,
     step_error: options.StepErrorOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
@@ -54,9 +55,8 @@ def plan(
     from opledger.tasks.running.estimate import device_seconds, left_out
     from opledger.tasks.running.request import Request
 
-    models = options.model_choice(
-        model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
-    )
+    settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+    models = options.model_choice(model, *settings, step_error=step_error, image=image)
     request = Request(
         store, config, cluster, stack, suite, trace, operator, budget, models=models, engine=engine, launch=launch
     )
@@ -158,7 +158,7 @@ def _print_cases(made: "Plan", cases: Sequence[_Record], incremental: bool) -> N
     for case, planned in zip(cases, made.cases, strict=True):
         _print_row(planned.share, _state(case, incremental), str(planned.case), planned.skip)
     for each in made.unsupported:
-        _print_row(each.share, "unsupported", each.op, each.reason)
+        _print_row(each.share, each.state, each.op, each.reason)
 
 
 def _print_summary(made: "Plan", cases: Sequence[_Record]) -> None:
@@ -175,7 +175,7 @@ def _print_summary(made: "Plan", cases: Sequence[_Record]) -> None:
         skipped = [case for case in cases if case["kernel_type"] == kernel and case["state"] == "skipped"]
         _print_row(_share(skipped), "skipped", f"{len(skipped)} of {kernel}", skipped[0]["reason"])
     for each in made.unsupported:
-        _print_row(each.share, "unsupported", each.op, each.reason)
+        _print_row(each.share, each.state, each.op, each.reason)
 
 
 def _print_totals(made: "Plan", cases: Sequence[_Record], stack: str, incremental: bool) -> None:
@@ -183,7 +183,7 @@ def _print_totals(made: "Plan", cases: Sequence[_Record], stack: str, incrementa
     for case in cases:
         shares[_state(case, incremental)].append(case["share"] or 0)
     for each in made.unsupported:
-        shares["unsupported"].append(each.share or 0)
+        shares[each.state].append(each.share or 0)
     if made.free_share is None:
         totals = [f"{len(each)} {state}" for state, each in shares.items()]
     else:

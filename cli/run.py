@@ -31,6 +31,7 @@ def run(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    image: options.ImageOption = None,
     step_error: options.StepErrorOption = None,
     engine: options.EngineOption = None,
     launch: options.LaunchOption = None,
@@ -58,9 +59,8 @@ def run(
         from opledger.tasks.cluster.workers import HeadStart
         from opledger.tasks.running.request import Request
 
-        models = options.model_choice(
-            model, tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens, step_error=step_error
-        )
+        settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
+        models = options.model_choice(model, *settings, step_error=step_error, image=image)
         request = Request(
             store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
         )

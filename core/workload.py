@@ -132,6 +132,8 @@ class ModelWorkload:
     quantization: Quantization | None
     max_batched_tokens: int | None
     step_error: float = 0.0
+    # The height and the width in pixels of one image in each prompt. A context includes its tokens.
+    image: tuple[int, int] | None = None
 
     @property
     def is_aimed(self) -> bool:

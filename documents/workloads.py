@@ -1,6 +1,7 @@
 """A workload as people write it, in the configuration or as options. docs/workloads.md describes each key."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -49,6 +50,13 @@ def _tokens(value: Any) -> int:
     return sizes.low
 
 
+def _pixels(value: Any) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,4})\s*x\s*(\d{1,4})", str(value).strip().lower(), re.ASCII)
+    if not isinstance(value, tuple) and not (match and int(match[1]) and int(match[2])):
+        raise ValueError(f"{value!r} is not a height and a width of 1 to 9999 pixels; write it like 720x1280")
+    return (int(match[1]), int(match[2])) if match else value
+
+
 _Degrees = Annotated[Sizes, _sizes(1, 1024)]
 
 
@@ -63,6 +71,7 @@ class WorkloadSettings(Schema):
     phase: Annotated[list[Phase], BeforeValidator(_words("decode", "prefill"))] = ["decode", "prefill"]
     quantization: Annotated[Quantization | None, _one_of("none", "w8a8")] = None
     max_batched_tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
+    image: Annotated[tuple[int, int], PlainValidator(_pixels, json_schema_input_type=str)] | None = None
     # 1 would be 100%, and is mostly 1% without its sign.
     step_error: Annotated[Fraction, Field(lt=1)] = 0.03
 
@@ -96,5 +105,5 @@ class WorkloadSettings(Schema):
 
     def workload(self, name: str) -> ModelWorkload:
         sizes = (self.tp, self.dp, self.ep, self.mtp, self.batch, self.context)
-        others = (tuple(self.phase), self.quantization, self.max_batched_tokens, self.step_error)
+        others = (tuple(self.phase), self.quantization, self.max_batched_tokens, self.step_error, self.image)
         return ModelWorkload(name, user_path(self.model), *sizes, *others)

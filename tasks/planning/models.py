@@ -76,8 +76,9 @@ class Model:
                 config.check_heads(tp)
             asked.append((workload, config, workload.quantization or config.quantization))
         simulator = simulator_of(target)
-        models = [cls(each, SimulatedModel.build(simulator, config, quantised)) for each, config, quantised in asked]
+        models = [cls(each, SimulatedModel.build(simulator, config, kind, each.image)) for each, config, kind in asked]
         for model in models:
+            model.simulated.check_prompts(model.workload.context.low)
             # Layouts that no cluster could have are refused now, before one is surveyed.
             model.layouts_on("", sys.maxsize)
         return models

@@ -64,7 +64,7 @@ def begin(
     chosen = _chosen(plan, site, histories, resume, incremental)
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
     run = Run.create(store, site, chosen, histories, already_measured=up_to_date, asked_for=digest, **notes)
-    findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
+    findings = [Finding(each.state, "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
     findings += (replace(finding, severity="warning") for finding in plan.findings)
     findings += _rivalries(store, site, chosen.cases)
