@@ -24,7 +24,7 @@ from opledger.simulators.tensorcast.mapping.respelled import (
 from opledger.simulators.tensorcast.matching.keys import asked_spelling, readable
 from opledger.simulators.tensorcast.respelling import attention
 from opledger.simulators.tensorcast.respelling.operators import Spelled, Spelling, confused
-from opledger.simulators.tensorcast.respelling.plan import COPIED_SHAPES, Respelling, respelling_of
+from opledger.simulators.tensorcast.respelling.plan import COPIED_SHAPES, Respelling, copied_kernels, respelling_of
 from opledger.storage.columns import with_columns
 
 _SAME_TOKENS = "the simulator asks for MLA by its tokens alone; give each number of predicted tokens a store of its own"
@@ -35,7 +35,7 @@ def respelling_for(mapping: Mapping[str, Any], rows: pa.Table) -> Respelling:
     """What to re-spell of a stack's publishable rows."""
     rows = rows.select([*CASE_COLUMNS, "source"])
     cases = {}
-    for kernel in COPIED_SHAPES.keys() & pc.unique(rows["kernel_type"]).to_pylist():
+    for kernel in copied_kernels(mapping) & set(pc.unique(rows["kernel_type"]).to_pylist()):
         own = _copyable(rows.filter(pc.equal(rows["kernel_type"], kernel)), kernel)
         cases[kernel] = list(map(Case.from_json, own.filter(readable(own["input_shapes"])).to_pylist()))
     return respelling_of(mapping, cases, foreign_kernels(mapping, rows))
@@ -84,7 +84,9 @@ def _tables(rows: pa.Table, respelling: Respelling, findings: list[Finding]) -> 
     sources = {kernel for spelling in respelling.spellings for kernel in spelling.sources}
     sources |= {attention.KERNEL} if respelling.families else set()
     for kernel, selected, table in kernel_tables(rows, respelling.mapping, findings):
-        counts[kernel] = len(_copyable(selected, kernel) if kernel in COPIED_SHAPES else selected)
+        # Our own rows of a kernel that is only an alternate were measured for another operator.
+        theirs = selected.filter(pc.not_equal(selected["source"], "microbench"))
+        counts[kernel] = len(_copyable(selected, kernel) if kernel in COPIED_SHAPES else theirs)
         if kernel in sources:
             times[kernel] = _times_of(_copyable(selected, kernel))
         if kernel == attention.KERNEL and respelling.families:
@@ -156,7 +158,9 @@ def _size(spelled: Spelled) -> tuple[int, ...]:
 
 
 def _curve(spelled: Spelled) -> tuple[Any, ...]:
-    return spelled.work, spelled.inputs[0].dtype, spelled.inputs[0].shape[-1]
+    """What copies share between which the interpolator moves. It drops a leading 1, which can change their axes."""
+    shape = spelled.inputs[0].shape
+    return spelled.work, spelled.inputs[0].dtype, shape[-1], len(shape) - (shape[0] == 1)
 
 
 def _cells(spelled: Spelled) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import torch
 _DEVICE = "TEST_DEVICE"
 
 
-def _runner(model: str, quantization: str, layout: dict[str, int], compiled: bool) -> Any:
+def _runner(model: str, quantization: str, layout: dict[str, int], compiled: bool, breaks: bool = False) -> Any:
     from tensor_cast.core.model_runner import ModelRunner
     from tensor_cast.core.quantization.datatypes import QuantizeLinearAction
     from tensor_cast.core.user_config import UserInputConfig
@@ -31,6 +31,7 @@ def _runner(model: str, quantization: str, layout: dict[str, int], compiled: boo
             device=_DEVICE,
             model_id=model,
             do_compile=compiled,
+            allow_graph_break=breaks,
             quantize_linear_action=QuantizeLinearAction[quantization],
             world_size=devices,
             tp_size=layout["tp"],
@@ -49,21 +50,36 @@ def _profiles() -> dict[str, Any]:
     return dict(DeviceProfile.all_device_profiles)
 
 
-def describe(model: str, quantization: str) -> dict[str, Any]:
+def describe(model: str, quantization: str, image: list[int] | None = None) -> dict[str, Any]:
     """Builds the model for one device, which fails for an architecture that the simulator does not know."""
+    from tensor_cast.core.input_generator import generate_image_inputs
+
     built = _runner(model, quantization, {"tp": 1, "dp": 1, "ep": 1, "mtp": 0}, compiled=False).model
+    pixels = generate_image_inputs(built, 1, *image, 1) if image and built.is_vl_model else {}
     return {
+        "image_tokens": pixels.get("num_image_tokens", 0),
         "experts": max(getattr(module, "num_global_experts", 0) for module in built.modules()),
         "weight_bytes": int(built.weight_size),
         "devices": {name: int(profile.memory_size_bytes) for name, profile in _profiles().items()},
     }
 
 
-def record(model: str, quantization: str, steps: list[dict[str, Any]]) -> None:
+def record(model: str, quantization: str, steps: list[dict[str, Any]], breaks: bool = False) -> bool:
     """Simulates each step, and writes its calls to the step's `file` in the form of the simulator's own traces.
 
     Shapes are static. The optimiser's dynamic ones give the same calls, and take four times as long to compile.
+    Returns whether the model compiles only with breaks in its graph, which `breaks` allows from the start.
     """
+    try:
+        _record(model, quantization, steps, breaks)
+    except torch._dynamo.exc.Unsupported:
+        if breaks:
+            raise
+        return record(model, quantization, steps, breaks=True)
+    return breaks
+
+
+def _record(model: str, quantization: str, steps: list[dict[str, Any]], breaks: bool) -> None:
     from tensor_cast.core.compilation_config import apply_compilation_config
     from tensor_cast.core.input_generator import RequestInfo, generate_inputs
 
@@ -72,23 +88,28 @@ def record(model: str, quantization: str, steps: list[dict[str, Any]]) -> None:
     runner, built_for = None, None
     for step in steps:
         if runner is None or step["layout"] != built_for:
-            runner, built_for = _runner(model, quantization, step["layout"], compiled=True), step["layout"]
+            runner, built_for = _runner(model, quantization, step["layout"], True, breaks), step["layout"]
         torch.compiler.reset()
         request = RequestInfo(
             query_len=step["new_tokens"],
             seq_len=step["length"],
+            context_length=step["length"] - step["new_tokens"],
             is_decode=step["decode"],
             concurrency=step["batch"] * step["layout"]["dp"],
         )
+        if image := step.get("image"):
+            request.image_batch_size, (request.image_height, request.image_width) = 1, image["size"]
+            # The simulator adds the image's tokens, which the step's lengths include.
+            request.query_len = request.seq_len = step["length"] - image["tokens"]
         runtimes: list[Any] = []
         runner.run_inference([request], generate_inputs_func=generate_inputs, runtime_observer=runtimes.append)
         partial = Path(f"{step['file']}.{os.getpid()}")
         with gzip.open(partial, "wt", encoding="utf-8", compresslevel=1) as file:
-            json.dump({"traceEvents": _events(runtimes[0])}, file)
+            json.dump({"traceEvents": _events(runtimes[0], bool(image))}, file)
         partial.replace(step["file"])
 
 
-def _events(runtime: Any) -> list[dict[str, Any]]:
+def _events(runtime: Any, has_image: bool = False) -> list[dict[str, Any]]:
     """The step's calls without its views, which are most of them. Repeated layers share their calls' objects."""
     texts: dict[int, dict[str, str]] = {}
     events = []
@@ -97,7 +118,11 @@ def _events(runtime: Any) -> list[dict[str, Any]]:
         if getattr(call.func, "is_view", False) or "_internal_" in str(call.func):
             continue
         if id(call) not in texts:
-            texts[id(call)] = {"Inputs": f"{call.args} kwargs: {call.kwargs}", "Output": str(call.out)}
+            args, out = call.args, call.out
+            if has_image and str(call.func).startswith("aten."):
+                # A vision tower's positions have values here. The reader goes by their shapes, which a repr leaves out.
+                args, out = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, out))
+            texts[id(call)] = {"Inputs": f"{args} kwargs: {call.kwargs}", "Output": str(out)}
         (estimate,) = event.perf_results.values()
         events.append(
             {"name": str(call.func), "ph": "X", "dur": estimate.execution_time_s * 1e6, "args": texts[id(call)]}

@@ -25,6 +25,8 @@ ACTIONS: dict[Quantization, str] = {"none": "DISABLED", "w8a8": "W8A8_DYNAMIC"}
 _MAX_CONFIG_BYTES = 2**24
 # The most simulators that record at once. Each takes over 1 GiB for a large model.
 _MOST_PROCESSES = 3
+# A file in a model's cache whose presence says that the model does not compile as one graph.
+_BREAKS_GRAPH = "breaks-graph"
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ class ModelConfig:
 class SimulatedModel:
     """A model that the simulator can build. `experts` counts the routed experts of one layer, and is 0 if it is dense.
 
-    `device_memory` has the bytes of each device that the simulator knows.
+    `device_memory` has the bytes of each device that the simulator knows. `image` is the height and the width of the
+    image in each prompt, which takes `image_tokens` of the prompt's tokens.
     """
 
     simulator: Simulator
@@ -129,18 +132,22 @@ class SimulatedModel:
     experts: int
     weight_bytes: int
     device_memory: Mapping[str, int]
+    image: tuple[int, int] | None = None
+    image_tokens: int = 0
 
     @classmethod
-    def build(cls, simulator: Simulator, config: ModelConfig, quantization: Quantization) -> "SimulatedModel":
+    def build(
+        cls, simulator: Simulator, config: ModelConfig, quantization: Quantization, image: tuple[int, int] | None = None
+    ) -> "SimulatedModel":
         simulator.require_whole_models()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opledger" / "tensorcast"
-        cache = home.absolute() / simulator.version / f"{config.digest}-{quantization}"
+        cache = home.absolute() / simulator.version / "-".join(map(str, (config.digest, quantization, *(image or ()))))
         if not (described := cache / "described.json").exists():
             job = {
                 "task": "describe",
                 "model": str(config.copy_to(cache / "model")),
                 "quantization": ACTIONS[quantization],
-            }
+            } | ({"image": image} if image else {})
             try:
                 (facts,) = simulator.run(job)
             except SimulatorFailed as error:
@@ -153,7 +160,22 @@ class SimulatedModel:
         with _cached(described):
             facts = json.loads(described.read_bytes())
             sizes = facts["experts"], facts["weight_bytes"], facts["devices"]
-        return cls(simulator, config, quantization, cache, *sizes)
+            image_tokens = facts["image_tokens"] if image else 0
+        if image and not image_tokens:
+            raise InputError(f"TensorCast finds no vision tower in {config.path}; leave out --image")
+        return cls(simulator, config, quantization, cache, *sizes, image, image_tokens)
+
+    @property
+    def breaks_graph(self) -> bool:
+        """Whether the steps simulated so far compiled only with breaks in their graph."""
+        return (self.cache / _BREAKS_GRAPH).exists()
+
+    def check_prompts(self, shortest: int) -> None:
+        if shortest <= self.image_tokens:
+            raise InputError(
+                f"the image takes {self.image_tokens} tokens, which a context includes, so a context of {shortest} "
+                "leaves no text; raise --context, or give a smaller --image"
+            )
 
     def steps(self, wanted: Sequence[tuple[Layout, Point]]) -> list[Step]:
         """The calls of each step. Only those that the cache lacks are simulated."""
@@ -161,15 +183,22 @@ class SimulatedModel:
         if missing := sorted(key for key, file in files.items() if not file.exists()):
             log.info("simulating %d steps of %s in TensorCast", len(missing), self.config.path)
             model = str(self.config.copy_to(self.cache / "model"))
-            jobs = [_job(layout, point, files[layout, point]) for layout, point in missing]
+            jobs = [_job(layout, point, files[layout, point]) | self._image_in(point) for layout, point in missing]
             count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(jobs))
             common = {"task": "record", "model": model, "quantization": ACTIONS[self.quantization]}
+            known = {"breaks": True} if self.breaks_graph else {}
             try:
-                self.simulator.run(*(common | {"steps": jobs[first::count]} for first in range(count)))
+                if any(self.simulator.run(*(common | known | {"steps": jobs[at::count]} for at in range(count)))):
+                    (self.cache / _BREAKS_GRAPH).touch()
             except SimulatorFailed as error:
                 layout, _ = next((key for key in missing if not files[key].exists()), missing[0])
                 raise InputError(f"TensorCast cannot simulate {self.config.path} at {layout}: {error}") from None
         return [Step(layout, point, _cached_trace(files[layout, point])) for layout, point in wanted]
+
+    def _image_in(self, point: Point) -> dict[str, Any]:
+        """A decode has only the image's tokens, in its cache. A probe of the experts may be too short to hold one."""
+        holds_one = self.image and point.phase == "prefill" and point.context > self.image_tokens
+        return {"image": {"size": self.image, "tokens": self.image_tokens}} if holds_one else {}
 
     def _file(self, layout: Layout, point: Point) -> Path:
         sizes = "-".join(f"{name}{size}" for name, size in asdict(layout).items())

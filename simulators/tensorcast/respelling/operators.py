@@ -52,6 +52,12 @@ class Spelling:
     alternate: bool = False
     # Whether the copies also answer the exact look-up, and not the interpolator alone.
     exact: bool = True
+    # Whether they do so on a stack that answers ranges too.
+    exact_for_ranges: bool = True
+    # Whether a single row gets its copy too, because the kernel's own rows may never match the simulator's call.
+    always: bool = False
+    # Whether the copies are of use, given all of them.
+    needed: Callable[[Sequence[Spelled]], bool] = bool
     # Whether it is written only for a stack that answers ranges.
     for_ranges: bool = False
     # Whether it is written only for a stack whose attention needs the simulator's interpolation anyway.
@@ -120,13 +126,11 @@ def _with_bias(cases: Sequence[Case]) -> Iterator[Spelled]:
         yield Spelled(case, (bias, x, weight), case.outputs, weight, (bias.numel, x.dtype))
 
 
-def _with_batch(cases: Sequence[Case]) -> Iterator[Spelled]:
-    """An unfused RoPE has tensors of (1, heads, tokens, dim). The reader takes a row's single head for that first 1."""
-
-    def batched(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-        return [TensorSpec((1, *spec.shape), spec.dtype) if len(spec.shape) == 3 else spec for spec in specs]
-
-    return (Spelled(case, batched(case.inputs), batched(case.outputs)) for case in cases)
+def _bias_first(cases: Sequence[Case]) -> Iterator[Spelled]:
+    """A vision tower has products of one width and two depths, which the interpolator would take for one curve."""
+    for case in cases:
+        x, _, bias = case.inputs
+        yield Spelled(case, (bias, x, TensorSpec((x.shape[-1], bias.numel), x.dtype)), ())
 
 
 def _weights(cases: Sequence[Case]) -> dict[Case, tuple[int, ...]]:
@@ -289,20 +293,16 @@ SPELLINGS = (
         shapes=r"^\d+;[\d,]+;[\d,]+$",
         by_output=True,
     ),
-    *(
-        Spelling(
-            kernel.lower(),
-            (op,),
-            (kernel,),
-            "with the batch of one before a single head",
-            _with_batch,
-            shapes=r"(^|;)1,\d+,\d+(;|$)",
-            alternate=True,
-            exact=False,
-            for_ranges=True,
-            pooled=True,
-        )
-        for op, kernel in (("aten.add.Tensor", "Add"), ("aten.mul.Tensor", "Mul"), ("aten.neg.default", "Neg"))
+    Spelling(
+        "tower_addmm",
+        ("aten.addmm.default",),
+        ("MatMulV2",),
+        "with the bias first, and without the output, so that they answer their own sizes alone",
+        _bias_first,
+        shapes=r"^[\d,]+;[\d,]+;\d+$",
+        alternate=True,
+        for_ranges=True,
+        by_output=True,
     ),
     Spelling(
         "fused_experts",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from opledger.collectors.operators.lengths import MAX_REQUESTS
@@ -13,6 +14,15 @@ T = TypeVar("T")
 
 class Unanswerable(InputError):
     """No row that can be measured would answer a call. The message says why."""
+
+
+class Unreadable(Unanswerable):
+    """The simulator's reader could take no answer for a call, whatever were measured."""
+
+    PREFIX = "the simulator's reader cannot look it up: "
+
+    def __init__(self, why: str) -> None:
+        super().__init__(self.PREFIX + why)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Call:
     asked: Query | None = None
     # For a product of experts: how many the device has, and to how many each token goes, where the trace shows both.
     routing: tuple[int, int] | None = None
+    # Whether a vision tower makes the call, whose sizes go by the step's images and not by its tokens.
+    in_tower: bool = False
 
     @property
     def name(self) -> str:
@@ -108,6 +120,12 @@ class Trace:
     counts: tuple[int, ...]
     times_us: tuple[float, ...]
     order: Sequence[int]
+
+    @cached_property
+    def tokens(self) -> int | None:
+        """The tokens of the step, if its first write to a paged cache shows them."""
+        writes = (call.inputs for call in self.calls if call.name in ("reshape_and_cache", "concat_and_cache_mla"))
+        return next((inputs[0].shape[0] for inputs in writes if inputs), None)
 
     def shares(self, traces: int = 1) -> list[float]:
         """Each call's part of the estimated time, where that many traces weigh the same. Without times, counts do."""

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -10,11 +10,16 @@ from opledger.core.case import Case
 from opledger.core.collective import Collective
 from opledger.core.errors import InvalidCase
 from opledger.core.stack import DeviceKind
+from opledger.core.tensors import TensorSpec
 from opledger.simulators.tensorcast.matching.keys import Lookup, lookup_of
-from opledger.simulators.tensorcast.traces.calls import Call, Trace, Unanswerable
+from opledger.simulators.tensorcast.traces.calls import Call, Query, Trace, Unanswerable, Unreadable, Values
+from opledger.simulators.tensorcast.traces.families import as_the_optimiser_decodes
 from opledger.simulators.tensorcast.traces.padding import padded_cases
 from opledger.simulators.tensorcast.traces.queries import Search, searches_of, under_sequence_parallelism
 from opledger.simulators.tensorcast.traces.rows import row_for
+
+# The origins of the entries that are never sent to copies.
+_USERS = ("override", "plugin")
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,18 @@ class DemandedCase:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked."""
+    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked.
+
+    `state` is `unreadable` if measuring would not help, because the simulator's reader could not take the answer.
+    """
 
     op: str
     reason: str
     share: float | None = None
+    state: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", "unreadable" if self.reason.startswith(Unreadable.PREFIX) else "unsupported")
 
     @classmethod
     def ranked(cls, shares: Mapping[tuple[str, str], float | None]) -> list["Unsupported"]:
@@ -82,12 +94,22 @@ def cases_of(
 
 def searches_for(call: Call, mapping: Mapping[str, Any], grid: Sequence[int]) -> list[Search]:
     entry = mapping["operator_mappings"].get(call.op)
+    if entry is None and not call.asked and not any(isinstance(arg, TensorSpec | Values | tuple) for arg in call.args):
+        raise Unreadable("it matches a call by its tensors, and this one takes none")
     if entry is None:
         raise Unanswerable("the mapping has no entry for it; add one to the stack's overrides.yaml")
     try:
-        return searches_of(call, entry, grid)
+        searches = searches_of(call, entry, grid)
     except InvalidCase as error:
         raise Unanswerable(str(error)) from None
+    if call.in_tower and call.name == "addmm" and mapping.get("answers_ranges") and entry.get("origin") not in _USERS:
+        return list(map(_bias_last, searches))
+    return searches
+
+
+def _bias_last(search: Search) -> Search:
+    """A product with its bias where a profiler lists it. Such a row's copy answers its own size alone."""
+    return replace(search, inputs=(*search.inputs[1:], *search.inputs[:1])) if isinstance(search, Query) else search
 
 
 def case_for(query: Search, catalogue: Catalogue, kind: DeviceKind) -> Case:
@@ -142,6 +164,8 @@ def demand_of(
         others = [other for entry in entries for other in under_sequence_parallelism(case, entry)]
         if case.kernel_type in catalogue and not _is_attention(needs[case], lookups[case.kernel_type]):
             others += padded_cases(case, catalogue[case.kernel_type])
+        if mapping.get("answers_ranges"):
+            others += as_the_optimiser_decodes(case, catalogue)
         for other in others:
             needs.setdefault(other, DemandedCase(other, 0, 0.0, needs[case].ops, 0.0))
     return Demand(list(needs.values()), Unsupported.ranked(refused), free)

@@ -9,7 +9,8 @@ from opledger.core.collective import OPS, TABLE_DTYPES, Collective, is_collectiv
 from opledger.core.tensors import DTYPES, FLOATS, TensorSpec, dtype_name
 from opledger.core.topology import tier_of
 from opledger.simulators.tensorcast.mapping.generate import kernels_of
-from opledger.simulators.tensorcast.traces.calls import Call, Query, Unanswerable, tensors_in, without_batch
+from opledger.simulators.tensorcast.traces.calls import Call, Query, Unanswerable, Unreadable, tensors_in, without_batch
+from opledger.simulators.tensorcast.traces.families import translated
 from opledger.simulators.tensorcast.traces.latent import DECOMPOSERS, attention_query
 from opledger.simulators.tensorcast.traces.recorded import recorded_search
 
@@ -30,6 +31,8 @@ def searches_of(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
     if not entry.get("kernel_type"):
         raise Unanswerable("its entry in the mapping names no kernel")
     kernels = tuple(kernels_of(dict(entry)))
+    if query := translated(call, kernels[0]):
+        return [query]
     if entry.get("category") == "communication":
         x = call.arg(0, TensorSpec)
         parts = len(call.arg(-1, tuple)) if call.name == "reduce_scatter" else 1
@@ -137,7 +140,7 @@ def _composite(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
 
 def _attention(call: Call, kernels: tuple[str, ...]) -> Query:
     if len(call.args) < 8 or call.args[6] is None:
-        raise Unanswerable("the simulator looks up only attention that has sequence lengths")
+        raise Unreadable("it takes only attention that has sequence lengths")
     query, key = call.arg(0, TensorSpec), call.arg(1, TensorSpec)
     if key.dtype != query.dtype or query.dtype not in FLOATS:
         raise Unanswerable(

@@ -99,9 +99,15 @@ def _read_events(name: str, events: Iterable[Any]) -> Trace:
         counts[position] += 1
         order.append(position)
     width, routing = _tensor_parallel(calls), _routing(calls)
+    tower = _tower(calls)
     placed = (
-        replace(call, tensor_parallel=width, routing=routing if call.name.startswith("grouped_matmul") else None)
-        for call in calls
+        replace(
+            call,
+            tensor_parallel=width,
+            routing=routing if call.name.startswith("grouped_matmul") else None,
+            in_tower=position in tower,
+        )
+        for position, call in enumerate(calls)
     )
     return Trace(name, tuple(placed), (*counts,), (*times,), order)
 
@@ -129,6 +135,18 @@ def _routing(calls: list[Call]) -> tuple[int, int] | None:
     groups = (call.args[-1] for call in calls if call.name == "all_to_all" and call.args)
     pool = experts // max((len(group) for group in groups if isinstance(group, tuple) and group), default=1)
     return (pool, min(pool, *chosen)) if pool and len(chosen) == 1 else None
+
+
+def _tower(calls: list[Call]) -> range:
+    """The positions of a vision tower's calls.
+
+    It runs between the embedding of the prompts and the next call on their tokens, and begins with a convolution.
+    """
+    patches = next((at for at, call in enumerate(calls) if call.name == "convolution"), 0)
+    ids = next((call.inputs[-1].shape for call in calls[:patches] if call.name == "embedding" and call.inputs), None)
+    on_tokens = [at for at, call in enumerate(calls) if ids and any(x.shape[:2] == ids for x in call.inputs)]
+    after = next((at for at in on_tokens if at > patches), 0)
+    return range(max((at for at in on_tokens if at < patches), default=0) + 1, after)
 
 
 def _tensor_parallel(calls: list[Call]) -> int | None:

@@ -21,8 +21,9 @@ from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.process.simulator import Simulator, SimulatorFailed
 from opledger.simulators.tensorcast.traces import Call, Trace, Unanswerable, cases_of
-from opledger.simulators.tensorcast.traces.calls import Values
+from opledger.simulators.tensorcast.traces.calls import Unreadable, Values
 from opledger.simulators.tensorcast.workloads.expected import Expectations
+from opledger.simulators.tensorcast.workloads.unreadable import check_between_sizes
 
 SOURCES = ("measured", "interpolated", "guessed", "free")
 
@@ -50,17 +51,24 @@ def audit(
     tables = Tables(directory)
     mapping, grid = tables.mapping, tables.grid
     shares: dict[str, float] = defaultdict(float)
-    asked: dict[str, tuple[Call, str]] = {}
+    asked: dict[str, tuple[Call, Trace]] = {}
     for trace in traces:
         for call, share in zip(trace.calls, trace.shares(len(traces)), strict=True):
             text = json.dumps(_question(call))
             shares[text] += share
-            asked.setdefault(text, (call, trace.name))
+            asked.setdefault(text, (call, trace))
     answers = answers_to(simulator, tables, [call for call, _ in asked.values()])
     needs: dict[str, list[Case]] = {}
-    for text, (call, _) in asked.items():
-        with suppress(Unanswerable):
+    unreadable: dict[str, str] = {}
+    for text, (call, trace) in asked.items():
+        try:
             needs[text] = cases_of(call, mapping, catalogue, tables.kind, grid)
+            if mapping.get("answers_ranges"):
+                check_between_sizes(call, trace)
+        except Unreadable as error:
+            unreadable[text] = str(error)
+        except Unanswerable:
+            continue
     cases = {case for own in needs.values() for case in own}
     kernels = {case.kernel_type for case in cases}
     times = [each for each in ledger if each[0].kernel_type in kernels]
@@ -70,10 +78,10 @@ def audit(
     faults: dict[tuple[str, Severity, str], list[tuple[float, str]]] = defaultdict(list)
     for (text, (call, step)), answer in zip(asked.items(), answers, strict=True):
         totals[answer["source"] if answer["source"] in SOURCES else "guessed"] += shares[text]
-        if fault := _judged(answer, needs.get(text), expectations):
+        if fault := _judged(answer, needs.get(text), expectations, unreadable.get(text)):
             check, severity, message = fault
             what = needs[text][0] if needs.get(text) else "; ".join(map(str, call.inputs[:4]))
-            faults[check, severity, call.op].append((shares[text], f"{what}, in {step}: {message}"))
+            faults[check, severity, call.op].append((shares[text], f"{what}, in {step.name}: {message}"))
     return Audit(len(traces), totals, list(_findings(faults)))
 
 
@@ -87,11 +95,13 @@ def answers_to(simulator: Simulator, tables: Tables, calls: Sequence[Call]) -> l
 
 
 def _judged(
-    answer: Mapping[str, Any], cases: Sequence[Case] | None, expectations: Expectations
+    answer: Mapping[str, Any], cases: Sequence[Case] | None, expectations: Expectations, unreadable: str | None
 ) -> tuple[str, Severity, str] | None:
     source, us = answer["source"], answer["us"]
     if source == "crash":
         return "reader-crash", "error", f"the simulator raises {answer['detail']}"
+    if source == "roofline" and unreadable:
+        return "unreadable", "info", unreadable
     if source == "roofline":
         return "guessed", "warning", f"the simulator falls back to its roofline ({answer['detail'][:100]})"
     if source == "free" or cases == []:

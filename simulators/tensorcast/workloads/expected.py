@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from operator import eq
 
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
@@ -60,9 +61,10 @@ class Expectations:
             form = (attrs.get("num_key_value_heads"), attrs.get("kv_cache_mode"), "prefill" if new == length else new)
             return _Row(case, us, work, (query.shape[1:], *form), (batch, length))
         if case.kernel_type in ELEMENTWISE:
-            # The simulator goes by the output, whether or not an input is broadcast.
+            # The simulator matches the output, and interpolates among the rows whose inputs broadcast alike.
             output = case.outputs[0]
-            return _Row(case, us, (0, output.nbytes), len(output.shape), (output.nbytes,))
+            pattern = [tuple(map(eq, spec.shape[::-1], output.shape[::-1])) for spec in case.inputs if spec.shape]
+            return _Row(case, us, (0, output.nbytes), (output.dtype, *pattern), (output.nbytes,))
         place = place_of(case, self._catalogue)
         return _Row(case, us, work, place.curve if place else case, (place.size if place else 0,))
 
@@ -70,6 +72,9 @@ class Expectations:
         """None if no row does the case's work, and its curve has none on both sides of it."""
         asked, rows = self._row(case), self._rows.get(_table(case), [])
         alike = [row.us for row in rows if _within(row.work, asked.work, asked.work)]
+        if case.kernel_type in ELEMENTWISE:
+            # It interpolates along the size of all tensors, and takes the median of the rows that are equal in that.
+            alike += (row.us for row in rows if row.curve == asked.curve and _elements(row.case) == _elements(case))
         on_curve = [row for row in rows if row.curve == asked.curve]
         below = [row.work for row in on_curve if all(a <= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
         above = [row.work for row in on_curve if all(a >= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
@@ -87,6 +92,10 @@ def _table(case: Case) -> Hashable:
     if is_collective(case.kernel_type):
         return case.kernel_type, case.attrs["num_devices"], case.attrs["topology_tier"]
     return case.kernel_type, case.inputs[0].nbytes // max(case.inputs[0].numel, 1)
+
+
+def _elements(case: Case) -> int:
+    return sum(spec.numel for spec in (*case.inputs, *case.outputs) if spec.shape)
 
 
 def _within(work: _Work, low: _Work, high: _Work) -> bool:

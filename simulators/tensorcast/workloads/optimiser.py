@@ -72,11 +72,13 @@ def optimiser_command(
     `paths` are the model's directory and the database's. `script` registers a device that the simulator lacks.
     """
     context = workload.context
+    # The optimiser adds an image's tokens to the prompt, and a workload's context includes them.
+    prompt = context.low - model.image_tokens
     options: dict[str, Sequence[object]] = {
         "device": [device],
         "num-devices": [layouts[0].devices],
         "tp-sizes": sorted({layout.tp for layout in layouts}),
-        "input-length": [context.low],
+        "input-length": [prompt],
         "output-length": [min(_OUTPUT_TOKENS, max(1, 2 * (context.high - context.low)))],
         "batch-range": [workload.batch.low, workload.batch.high],
         "quantize-linear-action": [ACTIONS[model.quantization]],
@@ -84,6 +86,10 @@ def optimiser_command(
         "performance-model": ["profiling"],
         "profiling-database-path": [paths[1]],
     }
+    if model.breaks_graph:
+        options["compile-allow-graph-break"] = []
+    if model.image:
+        options |= {"image-batch-size": [1], "image-height": model.image[:1], "image-width": model.image[1:]}
     if model.experts:
         options["ep-sizes"] = sorted({layout.ep for layout in layouts})
     if workload.mtp.high:

@@ -38,6 +38,8 @@ class Probe:
     up: float = 1.0
     # The like of `down` for the experts' products and the collectives.
     down_for_experts: float = 1.0
+    # Whether only its vision tower counts, whose calls are measured at exactly their sizes.
+    for_tower: bool = False
 
 
 def probes(workload: ModelWorkload, layout: Layout, experts: int) -> list[Probe]:
@@ -45,7 +47,8 @@ def probes(workload: ModelWorkload, layout: Layout, experts: int) -> list[Probe]
 
     The large steps have an odd number of tokens, because a model pads what does not divide among its ranks and experts,
     and the padding is an operator too. Experts that are split among ranks are fused only when none is padded, so such
-    a layout also gets a step whose tokens divide evenly.
+    a layout also gets a step whose tokens divide evenly. With an image in each prompt, there is a step for each number
+    of them too.
     """
     batch, context, phases = workload.batch, workload.context, workload.phases
     found = [Probe(Point("decode", batch.low, context.low) if "decode" in phases else Point("prefill", 1, context.low))]
@@ -54,12 +57,17 @@ def probes(workload: ModelWorkload, layout: Layout, experts: int) -> list[Probe]
     if "prefill" in phases:
         requests = workload.prompts_at_once(context.low) | 1
         length = max(3, (_most_tokens(workload, "prefill") // requests - 1) | 1)
+        # A shorter prompt than the workload's may not hold its image.
+        length = max(length, context.low | 1) if workload.image else length
         found.append(_probe(workload, Point("prefill", requests, length)))
     if experts and layout.ep < layout.devices:
         even = experts * layout.tp
         point = Point("prefill", 1, even) if "prefill" in phases else Point("decode", even, context.low)
         smallest = batch.low if "decode" in phases else context.low
         found.append(replace(_probe(workload, point), down_for_experts=_ROUNDING * smallest / even))
+    if workload.image and "prefill" in phases:
+        counts = range(1, workload.prompts_at_once(context.low) + 1)
+        found += (Probe(Point("prefill", requests, context.low), for_tower=True) for requests in counts)
     return found
 
 

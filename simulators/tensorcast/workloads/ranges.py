@@ -16,12 +16,15 @@ from opledger.core.stack import DeviceKind
 from opledger.core.workload import ModelWorkload, Point, ladder_over
 from opledger.simulators.tensorcast.matching.padding import padded_sizes
 from opledger.simulators.tensorcast.process.model import Step
-from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Unanswerable, Unsupported
+from opledger.simulators.tensorcast.respelling.by_tokens import PHASED_LAYER
+from opledger.simulators.tensorcast.traces import Demand, DemandedCase, Trace, Unanswerable, Unsupported, demand_of
 from opledger.simulators.tensorcast.traces.calls import Query
+from opledger.simulators.tensorcast.traces.families import as_the_optimiser_decodes
 from opledger.simulators.tensorcast.traces.needs import case_for, searches_for
 from opledger.simulators.tensorcast.workloads.curves import Place, pieces, place_of, with_pieces
 from opledger.simulators.tensorcast.workloads.points import Probe
 from opledger.simulators.tensorcast.workloads.steps import Rule
+from opledger.simulators.tensorcast.workloads.unreadable import check_between_sizes
 
 # The kernels whose row of one token the interpolator keeps on their curve.
 _KEEP_ONE = ("MatMulV2", "QuantBatchMatmulV3")
@@ -57,7 +60,13 @@ def demand_over(
     shares: dict[Case, float] = defaultdict(float)
     refused: dict[tuple[str, str], float] = defaultdict(float)
     ops: dict[Case, set[str]] = defaultdict(set)
-    free, steps, lookups = 0.0, [step for _, step in probed], list[list[Called]]()
+    free, steps, lookups = 0.0, [step for probe, step in probed if not probe.for_tower], list[list[Called]]()
+    towers = [_tower_of(step.trace) for probe, step in probed if probe.for_tower]
+    in_towers: dict[str, list[Case]] = defaultdict(list)
+    for need in demand_of(towers, mapping, catalogue, kind, grid).needs:
+        shares[need.case], ops[need.case] = 0.0, set(need.ops)
+        for op in need.ops if need.calls else ():
+            in_towers[op].append(need.case)
     # Attention's grid is the dearest to build, and the probes of one phase share it.
     built: dict[str, Case] = {}
 
@@ -68,20 +77,29 @@ def demand_over(
 
     for probe, step in probed:
         lookups.append([])
+        if probe.for_tower:
+            continue
         for call, count, share in zip(step.trace.calls, step.trace.counts, step.trace.shares(len(steps)), strict=True):
             try:
                 found = [(search, case_for(search, catalogue, kind)) for search in searches_for(call, mapping, grid)]
+                if found:
+                    check_between_sizes(call, step.trace)
             except Unanswerable as error:
                 refused[call.op, str(error)] += share
                 continue
             free += share * (not found)
+            if call.in_tower:
+                for each in in_towers[call.op] if found else ():
+                    shares[each] += share / len(in_towers[call.op])
+                continue
             for search, case in found:
                 if isinstance(search, Query) and search.mode == "attention":
                     called = _attention(search, count, step, workload, attention_case)
                     cases = list(called.grid.values())
                 else:
-                    called = _curve(case, count, probe, step, catalogue)
+                    called = _curve(case, count, probe, step, workload, catalogue)
                     cases = [*called.grid.values(), *_fewer_experts(case, step, steps, catalogue)]
+                    cases += [other for each in cases for other in as_the_optimiser_decodes(each, catalogue)]
                 lookups[-1].append(called)
                 for each in cases:
                     shares[each] += share / len(found) / len(cases)
@@ -90,7 +108,14 @@ def demand_over(
     return Demand(sorted(needs, key=lambda need: -need.share), Unsupported.ranked(refused), free), lookups
 
 
-def _curve(case: Case, calls: int, probe: Probe, step: Step, catalogue: Catalogue) -> Called:
+def _tower_of(trace: Trace) -> Trace:
+    """The trace with its vision tower's calls alone."""
+    own = [call.in_tower for call in trace.calls]
+    calls, counts = tuple(itertools.compress(trace.calls, own)), tuple(itertools.compress(trace.counts, own))
+    return Trace(trace.name, calls, counts, tuple(itertools.compress(trace.times_us, own)), ())
+
+
+def _curve(case: Case, calls: int, probe: Probe, step: Step, workload: ModelWorkload, catalogue: Catalogue) -> Called:
     """The case's curve, over the sizes that it takes in the steps that the probe stands for."""
     alone = Called(calls, 1, case, "linear", {(1, 1): case}, lambda *_: case)
     place = place_of(case, catalogue, step.point.batch * step.point.new_tokens(step.layout))
@@ -100,6 +125,11 @@ def _curve(case: Case, calls: int, probe: Probe, step: Step, catalogue: Catalogu
     down = probe.down if rule == "padded" else probe.down_for_experts
     sizes = set(ladder_over(place.size * down, place.size * probe.up))
     sizes |= {size for size in _head_counts(case) if min(sizes) <= size <= max(sizes)}
+    if case.kernel_type in PHASED_LAYER.values():
+        # The phases share a table, so neither may reach further towards the other than its own steps do.
+        low, high = workload.context.low, workload.batch.high * (1 + step.layout.mtp)
+        own = ladder_over(low, max(low, *sizes)) if step.point.phase == "prefill" else ladder_over(min(sizes), high)
+        rule, sizes = "linear", sizes.intersection(own)
     if rule == "padded":
         sizes |= {padded for size in sizes for padded in padded_sizes(size)}
     cases = {(1, size): each for size, each in _cases_at(place, sorted(sizes))}

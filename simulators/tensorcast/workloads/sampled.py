@@ -61,6 +61,8 @@ def _standing_for_a_phase(
     """
     for layout in dict.fromkeys(step.layout for step in probed):
         own = [(step, called) for step, called in zip(probed, lookups, strict=True) if step.layout == layout]
+        # A probe for the vision tower has no look-up on a curve.
+        own = [own[0], *(each for each in own[1:] if each[1])]
         (smallest, its_lookups), *larger = own
         per_request = {(called.curve, called.size / smallest.point.batch) for called in its_lookups}
         covered = any(step.point.phase == smallest.point.phase for step, _ in larger)

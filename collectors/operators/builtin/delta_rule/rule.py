@@ -70,7 +70,7 @@ def prompt_expected(tokens: int, outputs_of: Callable[[slice], Tensor], rtol: fl
 def _heads_first(heads: int, x: Tensor) -> Tensor:
     """(tokens, heads, ...) as fp32 (heads, chunks, chunk, dim). Zeros fill the last chunk, and change no state."""
     x = x.float().view(*x.shape[:2], -1).repeat_interleave(heads // x.shape[1], 1).transpose(0, 1)
-    return torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % _CHUNK)).unflatten(1, (-1, _CHUNK))
+    return torch.unflatten(torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % _CHUNK)), 1, (-1, _CHUNK))
 
 
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, beta: Tensor, g: Tensor) -> Tensor:

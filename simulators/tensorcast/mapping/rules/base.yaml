@@ -38,7 +38,7 @@ rules:
   # Matrix products
   - {ops: aten.mm, kernels: [MatMulV2, MatMulV3, MatMulCommon]}
   - {ops: aten.bmm, kernels: [BatchMatMulV2, TransposeBatchMatMul, BatchMatMulNd]}
-  - {ops: aten.convolution, kernels: Conv2D}
+  - {ops: aten.convolution, kernels: [Conv2D, Conv3D]}
   - ops: [
       tensor_cast.static_quant_linear, tensor_cast.static_quant_linear_int4, tensor_cast.fp8_linear,
       tensor_cast.mxfp4_linear,
@@ -52,6 +52,7 @@ rules:
   - {ops: aten.add.Tensor, kernels: [Add, AddAiCore], query_mode: elementwise}
   - {ops: aten.mul.Tensor, kernels: [Mul, MulAiCore], query_mode: elementwise}
   - {ops: aten.div.Tensor, kernels: [Div, RealDiv], query_mode: elementwise}
+  - {ops: aten.rsub.Scalar, kernels: Sub}
 
   # Moving data
   - {ops: aten.embedding, kernels: [GatherV2, GatherV3, GatherV2AiCore], tc_input_count: 2}
@@ -61,8 +62,10 @@ rules:
   - {ops: aten.scatter.value, kernels: [ScatterElementsV2, ScatterElements], tc_input_count: 2}
   - {ops: aten.constant_pad_nd, kernels: [PadV3, PadV3AiCore], tc_input_count: 1}
   - {ops: aten.to.dtype, kernels: [Cast, TensorMove, CastAiCore]}
+  - {ops: aten._to_copy, kernels: Cast}
 
   # Normalisation and quantisation
+  - {ops: aten.native_layer_norm, kernels: LayerNormV3, tc_input_count: 3}
   - {ops: [tensor_cast.add_rms_norm, tensor_cast.add_rms_norm2], kernels: [AddRmsNormBias, AddRmsNorm]}
   - {ops: tensor_cast.quantize, kernels: [AscendQuantV2, AscendQuantV2Aicore], tc_input_count: 1}
   - ops: [tensor_cast.dynamic_quantize_symmetric, tensor_cast.dynamic_quantize_asymmetric]
@@ -89,6 +92,15 @@ rules:
   - {ops: tensor_cast.mlapo, parts: [MatMulV2, KvRmsNormRopeCache]}
   - {ops: tensor_cast.mlapo_quant, parts: [QuantBatchMatmulV3, KvRmsNormRopeCache]}
   - {ops: [tensor_cast.mla_sparse_attention, tensor_cast.mla_sparse_attention_quant], composite: true, decomposer: true}
+
+  # Gated delta-rule attention. These calls do not look like their kernels' rows, and are answered by copies.
+  - {ops: tensor_cast.linear_attention, kernels: [GatedDeltaNetPrefill, GatedDeltaNetDecode]}
+  - {ops: tensor_cast.linear_attn_causal_conv, kernels: CausalConv1d}
+  - {ops: tensor_cast.linear_attn_causal_conv_update, kernels: CausalConv1dUpdate}
+  - {ops: tensor_cast.linear_attn_fused_gdn_gating, kernels: FusedGdnGating}
+  - {ops: tensor_cast.linear_attn_chunk_gated_delta_rule, kernels: ChunkGatedDeltaRule}
+  - {ops: tensor_cast.linear_attn_recurrent_gated_delta_rule, kernels: RecurrentGatedDeltaRule}
+  - {ops: tensor_cast.linear_attn_gated_rmsnorm, kernels: GatedRmsNorm}
 
   # Mixture of experts
   - {ops: tensor_cast.init_routing_v2, kernels: MoeTokenPermute, tc_input_count: 2}

@@ -1,0 +1,17 @@
+"""The calls that the simulator's reader can match at one size, but that no spelling lets it find between sizes."""
+
+from opledger.core.tensors import FLOATS
+from opledger.simulators.tensorcast.traces import Call, Trace
+from opledger.simulators.tensorcast.traces.calls import Unreadable
+
+
+def check_between_sizes(call: Call, trace: Trace) -> None:
+    """Raises Unreadable for such a call of the trace. It must be one that the mapping sends to a table."""
+    if call.name != "cat" or call.in_tower or not call.inputs or call.args[1:] != (-1,):
+        return
+    first = call.inputs[0]
+    # A concatenation is interpolated along its output's first axis, and a RoPE that is not fused has its heads there.
+    if len(first.shape) == 4 and first.shape[2] == trace.tokens:
+        raise Unreadable("it does not interpolate a concatenation whose heads come before its tokens")
+    if first.dtype not in FLOATS and len(first.shape) == 3:
+        raise Unreadable("it does not interpolate a concatenation whose width follows the context")
