@@ -1,5 +1,7 @@
 """Small valid cases for every operator, and invalid ones with the words that their refusal must hold."""
 
+from deepseek_v4_samples import V4_INVALID, V4_VALID
+
 from opledger.collectors.operators.builtin.unary import Unary
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
@@ -35,6 +37,7 @@ def ring_inputs(queries, keys):
 
 
 VALID = [
+    *V4_VALID,
     case("MatMulV2", "bf16[33,64]; bf16[48,64]"),
     *(case(kernel, f"{dtype}[5,96]") for kernel, operator in UNARY.items() for dtype in operator.dtypes),
     case("MatMulV2", "fp32[1,64]; fp32[64,40]"),
@@ -152,6 +155,7 @@ VALID = [
 ]
 
 INVALID = [
+    *V4_INVALID,
     (case("MatMulV2", "bf16[4,64]; bf16[48,32]"), "no axis of 64"),
     (case("MatMulV2", "bf16[4,64]; fp32[48,64]"), "must be bf16"),
     (case("MatMulV2", "bf16[4,64]"), "takes the inputs x; weight"),
