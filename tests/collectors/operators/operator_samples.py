@@ -1,5 +1,7 @@
 """Small valid cases for every operator, and invalid ones with the words that their refusal must hold."""
 
+from deepseek_v4_samples import V4_INVALID, V4_VALID
+
 from opledger.collectors.operators.builtin.unary import Unary
 from opledger.collectors.operators.catalogue import load_catalogue
 from opledger.core.case import Case
@@ -41,6 +43,7 @@ def rule_inputs(tokens, key_heads=2):
 
 
 VALID = [
+    *V4_VALID,
     case("MatMulV2", "bf16[33,64]; bf16[48,64]"),
     *(case(kernel, f"{dtype}[5,96]") for kernel, operator in UNARY.items() for dtype in operator.dtypes),
     case("MatMulV2", "fp32[1,64]; fp32[64,40]"),
@@ -170,6 +173,7 @@ VALID = [
 ]
 
 INVALID = [
+    *V4_INVALID,
     (case("MatMulV2", "bf16[4,64]; bf16[48,32]"), "no axis of 64"),
     (case("MatMulV2", "bf16[4,64]; fp32[48,64]"), "must be bf16"),
     (case("MatMulV2", "bf16[4,64]"), "takes the inputs x; weight"),
