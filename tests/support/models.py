@@ -64,6 +64,12 @@ CONFIGS = {
     | {"shared_expert_intermediate_size": 128, "partial_rotary_factor": 0.25}
     | _DELTA_RULE
     | _EXPERTS,
+    "deepseek_v4": {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "num_hidden_layers": 3}
+    | {"compress_ratios": [0, 4, 128], "sliding_window": 128, "num_key_value_heads": 1, "head_dim": 256}
+    | {"qk_rope_head_dim": 64, "q_lora_rank": 96, "o_groups": 2, "o_lora_rank": 160, "hc_mult": 4}
+    | {"index_n_heads": 6, "index_head_dim": 128, "index_topk": 96, "num_hash_layers": 1, "swiglu_limit": 10.0}
+    | {"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 1, "topk_group": 1, "scoring_func": "sqrtsoftplus"}
+    | _EXPERTS,
     "qwen3_vl": {
         "architectures": ["Qwen3VLForConditionalGeneration"],
         "model_type": "qwen3_vl",

@@ -6,6 +6,7 @@ these copies serve only the interpolator, since the exact look-up pads every axi
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -48,7 +49,7 @@ def _without_tokens(case: Case) -> tuple[TensorSpec, ...]:
     return tuple(sized(x, axes[slot], 0) if slot in axes and x.shape else x for slot, x in enumerate(case.inputs))
 
 
-def _declared(cases: Iterable[Case]) -> Iterator[Case]:
+def declared(cases: Iterable[Case]) -> Iterator[Case]:
     """The cases that are as their declaration makes them. Another writer's table of that name may have other slots."""
     for case in cases:
         with suppress(InvalidCase):
@@ -57,7 +58,7 @@ def _declared(cases: Iterable[Case]) -> Iterator[Case]:
 
 
 def _first_input(cases: Iterable[Case], forms: _Forms) -> Iterator[Spelled]:
-    for case in _declared(cases):
+    for case in declared(cases):
         x, curve = case.inputs[0], _without_tokens(case)
         # A reduction's case has kept the simulator's batch.
         shapes = forms(x.shape) if curve[0].shape[0] == 0 else [x.shape]
@@ -78,8 +79,16 @@ def _either_phase(cases: Sequence[Case]) -> Iterator[Spelled]:
         yield replace(each, work=(each.work, each.case.kernel_type)) if overlap else each
 
 
+def _updates(cases: Sequence[Case]) -> Iterator[Spelled]:
+    """The simulator passes a cache write its new keys first, and their time does not follow the cache's size."""
+    for case in declared(cases):
+        keys = case.inputs[2]
+        spec = TensorSpec((1, keys.shape[0], math.prod(keys.shape[1:])), keys.dtype)
+        yield Spelled(case, [spec], [spec])
+
+
 def _channels_first(cases: Sequence[Case]) -> Iterator[Spelled]:
-    for case in _declared(cases):
+    for case in declared(cases):
         x = TensorSpec((1, *case.inputs[0].shape[::-1]), case.inputs[0].dtype)
         yield Spelled(case, [x], [x])
 
@@ -148,6 +157,30 @@ BY_TOKENS = (
         _by_first_input("tensor_cast.linear_attention", PHASED_LAYER["decode"]),
         sources=tuple(PHASED_LAYER.values()),
         spell=_either_phase,
+    ),
+    *(
+        _by_first_input(f"tensor_cast.{name}", kernel)
+        for name, kernel in {
+            "apply_rope_inplace": "InplacePartialRotaryMul",
+            "hc_post": "HcPost",
+            "hc_pre_sinkhorn": "HcPreSinkhorn",
+            "v4_clamped_swiglu": "ClampedSwiGlu",
+        }.items()
+    ),
+    _by_first_input("aten.slice_scatter", "SliceScatter"),
+    # The gate's rows with a table of experts have three inputs or four, and the others fewer.
+    replace(_by_first_input("tensor_cast.moe_gating_top_k", "MoeGatingTopKHash"), shapes=r"^[\d,]+(;[\d,]*)?;*$"),
+    replace(_by_first_input("tensor_cast.moe_gating_top_k_hash", "MoeGatingTopKHash"), shapes=r";\d[\d,]*;\d"),
+    replace(
+        _by_first_input("tensor_cast.scatter_nd_update_mla", "ScatterNdUpdateV2"),
+        how="with the new keys alone, whatever the size of the cache",
+        spell=_updates,
+    ),
+    replace(
+        _by_first_input("tensor_cast.dynamic_quantize_symmetric", "DynamicQuantFp8"),
+        entry={},
+        alternate=True,
+        beside="DynamicQuant",
     ),
     *(
         _where_crossed(_by_first_input(op, kernel))

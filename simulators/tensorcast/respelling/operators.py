@@ -50,6 +50,8 @@ class Spelling:
     by_output: bool = False
     # Whether the table follows the kernels as an alternate, and not in their place.
     alternate: bool = False
+    # The kernel that the operators' entries name, if it is none of the sources.
+    beside: str = ""
     # Whether the copies also answer the exact look-up, and not the interpolator alone.
     exact: bool = True
     # Whether they do so on a stack that answers ranges too.

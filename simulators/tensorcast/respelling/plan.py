@@ -11,9 +11,10 @@ from opledger.simulators.tensorcast.mapping.respelled import DECLARATION, MEASUR
 from opledger.simulators.tensorcast.mapping.rules.builtin import merged
 from opledger.simulators.tensorcast.respelling import attention
 from opledger.simulators.tensorcast.respelling.by_tokens import BY_TOKENS
+from opledger.simulators.tensorcast.respelling.compressed import COMPRESSED
 from opledger.simulators.tensorcast.respelling.operators import SPELLINGS, Spelling, confused
 
-_ALL = (*SPELLINGS, *BY_TOKENS)
+_ALL = (*SPELLINGS, *BY_TOKENS, *COMPRESSED)
 # The kernels whose rows may be re-spelled, each with a pattern that those rows' input shapes contain.
 COPIED_SHAPES = {attention.KERNEL: ""} | {
     kernel: "|".join(sorted({other.shapes for other in _ALL if kernel in other.sources}))
@@ -91,7 +92,9 @@ def respelling_of(
 def _may_change(entry: Mapping[str, Any], spelling: Spelling, ranges: bool) -> bool:
     """Whether an entry is ours to change, and asks the kernels that the spelling copies."""
     theirs, entry = ("override", "plugin") if ranges else ("override", "plugin", "adopted"), _as_measured(entry)
-    asks = not set(kernels_of(dict(entry))).isdisjoint(spelling.sources) and not entry.get("zero_cost")
+    asks = not set(kernels_of(dict(entry))).isdisjoint((*spelling.sources, spelling.beside)) and not entry.get(
+        "zero_cost"
+    )
     return asks and entry.get("origin") not in theirs
 
 

@@ -66,6 +66,9 @@ class Call:
     routing: tuple[int, int] | None = None
     # Whether a vision tower makes the call, whose sizes go by the step's images and not by its tokens.
     in_tower: bool = False
+    # Other calls of the step, which show what this one's arguments leave open: for DeepSeek-V4's attention those of
+    # its layer, and for a compressor all compressors.
+    related: tuple["Call", ...] = ()
 
     @property
     def name(self) -> str:

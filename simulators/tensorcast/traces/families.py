@@ -1,8 +1,9 @@
-"""The calls of Qwen3.5 and Qwen3-Next, whose kernels take other tensors than the simulator passes.
+"""The calls of Qwen3.5, Qwen3-Next and DeepSeek-V4 whose kernels take other tensors than the simulator passes.
 
-Their rows answer through copies, which `respelling/by_tokens.py` spells as the simulator asks.
+Their rows answer through copies, which `respelling/` spells as the simulator asks.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,7 +12,9 @@ from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.tensors import TensorSpec
 from opledger.simulators.tensorcast.respelling.by_tokens import PHASED_LAYER
-from opledger.simulators.tensorcast.traces.calls import Call, Query, Values
+from opledger.simulators.tensorcast.respelling.compressed import chosen_keys
+from opledger.simulators.tensorcast.traces.calls import Call, Query, Unanswerable, Unreadable, Values
+from opledger.simulators.tensorcast.traces.latent import even_lengths
 
 # The simulator's optimiser does not tell a model that its requests have a state. Each decode then calls a prompt's
 # kernel in place of one of these, with a token for each request.
@@ -60,10 +63,84 @@ def _whole_layer(call: Call, kernel: str) -> Query:
     names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
     attrs = {name: call.arg(index, int) for index, name in enumerate(names, 3)}
     phase = "decode" if positions and positions[0] else "prefill"
-    return _row(PHASED_LAYER[phase], _tokens_first(call.arg(0, TensorSpec)), attrs=attrs)
+    return _row(PHASED_LAYER[phase], _first(call), attrs=attrs)
 
 
-_TRANSLATIONS: dict[str, tuple[str, Callable[[Call, str], Query]]] = {
+def _first(call: Call) -> TensorSpec:
+    x = call.arg(0, TensorSpec)
+    if len(x.shape) < 3 or not x.numel:
+        raise Unanswerable(f"argument 0 has shape {list(x.shape)}, and should have a batch, tokens and a width")
+    return _tokens_first(x)
+
+
+def _partial_rope(call: Call, kernel: str) -> Query:
+    x = _first(call)
+    return _row(kernel, x, *[TensorSpec((x.shape[0], 1, 1, call.arg(5, int)), "fp32")] * 2)
+
+
+def _to_fp8(call: Call, kernel: str) -> Query | None:
+    """The same operator quantises to int8, which its entry's own kernel does."""
+    is_fp8 = call.outputs and call.outputs[0].dtype == "float8_e4m3fn" and len(call.outputs[0].shape) == 3
+    return _row("DynamicQuantFp8", _first(call)) if is_fp8 else None
+
+
+def _sinkhorn(call: Call, kernel: str) -> Query:
+    return _row(kernel, *map(_tokens_first, call.inputs), attrs={"sinkhorn_iters": call.arg(5, int)})
+
+
+def _cache_write(call: Call, kernel: str) -> Query:
+    """The cache is just large enough, so that the layers, whose caches differ, share their cases."""
+    keys, (_, block_size, dim) = _first(call), call.shape(1, 3)
+    cache = TensorSpec((math.ceil(keys.shape[0] / block_size), block_size, dim), keys.dtype)
+    return _row(kernel, cache, TensorSpec((keys.shape[0], 2), "int32"), keys)
+
+
+def _requests(call: Call, kv_at: int, tokens: int, query_at: int | None = None) -> dict[str, Any]:
+    """The attributes for the lengths in those arguments. Without the queries' own, the tokens divide evenly."""
+    values = call.arg(kv_at, Values)
+    if values.elided:
+        raise Unanswerable("the trace shows only the ends of the requests' lengths")
+    kv = call.lengths(kv_at, len(values.shown))
+    query = even_lengths(tokens, len(kv)) if query_at is None else call.lengths(query_at, len(kv))
+    return {"actual_seq_lengths_values": list(itertools.accumulate(query)), "actual_seq_lengths_kv_values": kv}
+
+
+def _compressor(call: Call, kernel: str) -> Query:
+    if any(other.inputs == call.inputs and other.args[2:3] != call.args[2:3] for other in call.related):
+        raise Unreadable("it does not see a layer's compression ratio, and at this size two ratios have equal caches")
+    x, names = _first(call), ("cmp_ratio", "head_dim", "rope_head_dim")
+    attrs = {name: call.arg(index, int) for index, name in enumerate(names, 2)}
+    return _row(kernel, x, attrs=attrs | _requests(call, 6, x.shape[0], 7))
+
+
+def _indexer(call: Call, kernel: str) -> Query:
+    query = TensorSpec(_first(call).shape, "int8")
+    return _row(kernel, query, attrs={"topk": call.arg(3, int)} | _requests(call, 5, query.shape[0], 6))
+
+
+def _sparse_attention(call: Call, kernel: str) -> Query:
+    """The call has neither the lengths nor its layer's ratio. The layer's cache write and compressor have them."""
+    query, layer = _first(call), {other.name: other for other in call.related}
+    if "scatter_nd_update_mla" not in layer:
+        raise Unanswerable("the trace lacks the cache write of its layer, which has the requests' lengths")
+    if compressor := layer.get("compressor"):
+        attrs = _requests(compressor, 6, query.shape[0], 7) | {"cmp_ratio": compressor.arg(2, int)}
+    else:
+        attrs = _requests(layer["scatter_nd_update_mla"], 4, query.shape[0]) | {"cmp_ratio": 1}
+    if indexer := layer.get("quant_lightning_indexer"):
+        attrs["topk"] = indexer.arg(3, int)
+    chosen = chosen_keys(max(attrs["cmp_ratio"], 1), max(attrs["actual_seq_lengths_kv_values"]), attrs.get("topk", 0))
+    return _row(kernel, query, attrs=attrs | {"window": call.shape(3, 3)[2] - chosen})
+
+
+_TRANSLATIONS: dict[str, tuple[str, Callable[[Call, str], Query | None]]] = {
+    "apply_rope_inplace": ("InplacePartialRotaryMul", _partial_rope),
+    "compressor": ("Compressor", _compressor),
+    "dynamic_quantize_symmetric": ("DynamicQuant", _to_fp8),
+    "hc_pre_sinkhorn": ("HcPreSinkhorn", _sinkhorn),
+    "quant_lightning_indexer": ("VllmQuantLightningIndexer", _indexer),
+    "scatter_nd_update_mla": ("ScatterNdUpdateV2", _cache_write),
+    "sparse_attn_sharedkv": ("SparseAttnSharedkv", _sparse_attention),
     "linear_attention": (PHASED_LAYER["prefill"], _whole_layer),
     "linear_attn_causal_conv": ("CausalConv1d", _convolution),
     "linear_attn_causal_conv_update": ("CausalConv1dUpdate", _convolution),

@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -99,13 +99,14 @@ def _read_events(name: str, events: Iterable[Any]) -> Trace:
         counts[position] += 1
         order.append(position)
     width, routing = _tensor_parallel(calls), _routing(calls)
-    tower = _tower(calls)
+    tower, related = _tower(calls), _related(calls, order)
     placed = (
         replace(
             call,
             tensor_parallel=width,
             routing=routing if call.name.startswith("grouped_matmul") else None,
             in_tower=position in tower,
+            related=related.get(position, ()),
         )
         for position, call in enumerate(calls)
     )
@@ -147,6 +148,21 @@ def _tower(calls: list[Call]) -> range:
     on_tokens = [at for at, call in enumerate(calls) if ids and any(x.shape[:2] == ids for x in call.inputs)]
     after = next((at for at in on_tokens if at > patches), 0)
     return range(max((at for at in on_tokens if at < patches), default=0) + 1, after)
+
+
+def _related(calls: list[Call], order: Sequence[int]) -> dict[int, tuple[Call, ...]]:
+    """The related calls of those that have any, by position. A layer's are the ones since the attention before it."""
+    if not any(call.name == "sparse_attn_sharedkv" for call in calls):
+        return {}
+    compressors = {at: call for at, call in enumerate(calls) if call.name == "compressor"}
+    related, layer = dict.fromkeys(compressors, tuple(compressors.values())), list[Call]()
+    for position in order:
+        if calls[position].name == "sparse_attn_sharedkv":
+            related.setdefault(position, tuple(layer))
+            layer.clear()
+        elif calls[position].name in ("compressor", "quant_lightning_indexer", "scatter_nd_update_mla"):
+            layer.append(calls[position])
+    return related
 
 
 def _tensor_parallel(calls: list[Call]) -> int | None:

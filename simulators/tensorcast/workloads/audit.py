@@ -64,7 +64,7 @@ def audit(
         try:
             needs[text] = cases_of(call, mapping, catalogue, tables.kind, grid)
             if mapping.get("answers_ranges"):
-                check_between_sizes(call, trace)
+                check_between_sizes(call, trace, mapping)
         except Unreadable as error:
             unreadable[text] = str(error)
         except Unanswerable:

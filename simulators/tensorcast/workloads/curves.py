@@ -152,4 +152,5 @@ _RULES: dict[str, Callable[[Case, Operator], tuple[float, _Resize]]] = {
     "PadV3": _padding,
     "ReshapeAndCacheNdKernel": _cache_write(tokens=(0, 1, 4), caches=(2, 3)),
     "ScatterNdUpdate": _cache_write(tokens=(1, 2), caches=(0,)),
+    "ScatterNdUpdateV2": _cache_write(tokens=(1, 2), caches=(0,)),
 }

@@ -18,6 +18,8 @@ _SAME_WORK = 1.05
 _BETWEEN = 1.25
 # The tables round their times.
 _ROUNDING = 1.01
+# The attributes that put attention of one shape on different curves.
+_ATTENTION_FORM = ("num_key_value_heads", "kv_cache_mode", "cmp_ratio", "head_dim")
 
 _Work = tuple[float, float]
 
@@ -58,7 +60,7 @@ class Expectations:
         if "avg_seq_len" in attrs and "batch_size" in attrs:
             query, batch, length = case.inputs[0], attrs["batch_size"], attrs["avg_seq_len"]
             new = query.shape[0] / batch
-            form = (attrs.get("num_key_value_heads"), attrs.get("kv_cache_mode"), "prefill" if new == length else new)
+            form = (*map(attrs.get, _ATTENTION_FORM), "prefill" if new == length else new)
             return _Row(case, us, work, (query.shape[1:], *form), (batch, length))
         if case.kernel_type in ELEMENTWISE:
             # The simulator matches the output, and interpolates among the rows whose inputs broadcast alike.

@@ -28,6 +28,8 @@ from opledger.simulators.tensorcast.workloads.unreadable import check_between_si
 
 # The kernels whose row of one token the interpolator keeps on their curve.
 _KEEP_ONE = ("MatMulV2", "QuantBatchMatmulV3")
+# The recent keys that DeepSeek-V4 keeps of each request.
+_WINDOW = 128
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,8 @@ def demand_over(
             continue
         for call, count, share in zip(step.trace.calls, step.trace.counts, step.trace.shares(len(steps)), strict=True):
             try:
+                check_between_sizes(call, step.trace, mapping)
                 found = [(search, case_for(search, catalogue, kind)) for search in searches_for(call, mapping, grid)]
-                if found:
-                    check_between_sizes(call, step.trace)
             except Unanswerable as error:
                 refused[call.op, str(error)] += share
                 continue
@@ -125,6 +126,9 @@ def _curve(case: Case, calls: int, probe: Probe, step: Step, workload: ModelWork
     down = probe.down if rule == "padded" else probe.down_for_experts
     sizes = set(ladder_over(place.size * down, place.size * probe.up))
     sizes |= {size for size in _head_counts(case) if min(sizes) <= size <= max(sizes)}
+    if case.kernel_type == "ScatterNdUpdateV2":
+        # A prefill writes only its last window of keys, in two parts of any size.
+        sizes |= set(ladder_over(1, _WINDOW if step.point.phase == "prefill" else 1))
     if case.kernel_type in PHASED_LAYER.values():
         # The phases share a table, so neither may reach further towards the other than its own steps do.
         low, high = workload.context.low, workload.batch.high * (1 + step.layout.mtp)

@@ -1,12 +1,19 @@
 """The calls that the simulator's reader can match at one size, but that no spelling lets it find between sizes."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from opledger.core.tensors import FLOATS
 from opledger.simulators.tensorcast.traces import Call, Trace
 from opledger.simulators.tensorcast.traces.calls import Unreadable
 
 
-def check_between_sizes(call: Call, trace: Trace) -> None:
-    """Raises Unreadable for such a call of the trace. It must be one that the mapping sends to a table."""
+def check_between_sizes(call: Call, trace: Trace, mapping: Mapping[str, Any]) -> None:
+    """Raises Unreadable for such a call of the trace, unless the mapping makes it free."""
+    if mapping["operator_mappings"].get(call.op, {}).get("zero_cost"):
+        return
+    if call.name in ("compressor", "quant_lightning_indexer", "sparse_attn_sharedkv"):
+        raise Unreadable("only its cache's size shows the layer and the context, and that is not interpolated")
     if call.name != "cat" or call.in_tower or not call.inputs or call.args[1:] != (-1,):
         return
     first = call.inputs[0]

@@ -102,6 +102,13 @@ rules:
   - {ops: tensor_cast.linear_attn_recurrent_gated_delta_rule, kernels: RecurrentGatedDeltaRule}
   - {ops: tensor_cast.linear_attn_gated_rmsnorm, kernels: GatedRmsNorm}
 
+  # DeepSeek-V4's calls that are answered by copies too
+  - {ops: tensor_cast.apply_rope_inplace, kernels: InplacePartialRotaryMul}
+  - {ops: tensor_cast.compressor, kernels: Compressor}
+  - {ops: tensor_cast.quant_lightning_indexer, kernels: VllmQuantLightningIndexer}
+  - {ops: tensor_cast.scatter_nd_update_mla, kernels: ScatterNdUpdateV2}
+  - {ops: tensor_cast.sparse_attn_sharedkv, kernels: SparseAttnSharedkv}
+
   # Mixture of experts
   - {ops: tensor_cast.init_routing_v2, kernels: MoeTokenPermute, tc_input_count: 2}
   - {ops: tensor_cast.unpermute_tokens, kernels: MoeTokenUnpermute, tc_input_count: 1}
