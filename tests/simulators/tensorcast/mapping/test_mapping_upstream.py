@@ -23,7 +23,6 @@ FUSED_NORMS = dict.fromkeys(
     simulator_ops(*(f"rms_norm_dynamic_quant_{kind}" for kind in ("symmetric", "asymmetric", "mxfp4"))),
     one_kernel("RmsNormDynamicQuant"),
 )
-EVERYWHERE = FUSED_NORMS | {"aten.convolution.default": {"alternate_kernel_types": ["Conv3D"]}}
 LINEARS = ("static_quant_linear", "static_quant_linear_int4", "fp8_linear", "mxfp4_linear")
 TWO_INPUTS = [
     *simulator_ops("concat_and_cache_mla", *(f"{linear}_all_reduce" for linear in LINEARS)),
@@ -36,7 +35,7 @@ EXCHANGE = {
     "message_bytes_mode": "routed_input",
 }
 DIFFERENCES = {
-    V13: EVERYWHERE
+    V13: FUSED_NORMS
     | dict.fromkeys(
         simulator_ops("add_rms_norm_dynamic_quant_mxfp4", "add_rms_norm_dynamic_quant2_mxfp4"),
         one_kernel("AddRmsNormDynamicQuant"),
@@ -44,8 +43,8 @@ DIFFERENCES = {
     | {op: {"tc_input_count": 2} for op in TWO_INPUTS}
     | {op: {"tc_input_count": 1} for op in ("aten.index.Tensor", "tensor_cast.quantize.default")}
     | {op: {"query_mode": "elementwise"} for op in ("aten.mul.Tensor", "aten.div.Tensor")},
-    V15: EVERYWHERE,
-    V18: EVERYWHERE
+    V15: FUSED_NORMS,
+    V18: FUSED_NORMS
     | {
         "tensor_cast.mlapo.default": {"sub_kernels": ["MatMulV2", "KvRmsNormRopeCache"]},
         "tensor_cast.dispatch_ffn_combine_quant.default": {"embedded_communication": EXCHANGE},
