@@ -202,7 +202,8 @@ class SimulatedModel:
 
     def _file(self, layout: Layout, point: Point) -> Path:
         sizes = "-".join(f"{name}{size}" for name, size in asdict(layout).items())
-        return self.cache / f"{sizes}-{point.phase}-{point.batch}x{point.context}.json.gz"
+        kind = point.phase + "-with-image" * bool(self._image_in(point))
+        return self.cache / f"{sizes}-{kind}-{point.batch}x{point.context}.json.gz"
 
 
 @contextmanager

@@ -182,6 +182,15 @@ BY_TOKENS = (
         alternate=True,
         beside="DynamicQuant",
     ),
+    replace(
+        _by_first_input("aten.convolution", "Conv3D"),
+        how="as they are, for an operator whose entry names Conv2D",
+        spell=lambda cases: (Spelled(case, case.inputs, case.outputs) for case in declared(cases)),
+        entry={},
+        alternate=True,
+        beside="Conv2D",
+        pooled=True,
+    ),
     *(
         _where_crossed(_by_first_input(op, kernel))
         for op, kernel in {

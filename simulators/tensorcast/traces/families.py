@@ -1,4 +1,4 @@
-"""The calls of Qwen3.5, Qwen3-Next and DeepSeek-V4 whose kernels take other tensors than the simulator passes.
+"""The calls of Qwen3.5, Qwen3-Next, Qwen3-VL and DeepSeek-V4 that do not look like their kernels' rows.
 
 Their rows answer through copies, which `respelling/` spells as the simulator asks.
 """
@@ -64,6 +64,11 @@ def _whole_layer(call: Call, kernel: str) -> Query:
     attrs = {name: call.arg(index, int) for index, name in enumerate(names, 3)}
     phase = "decode" if positions and positions[0] else "prefill"
     return _row(PHASED_LAYER[phase], _first(call), attrs=attrs)
+
+
+def _patches(call: Call, kernel: str) -> Query | None:
+    """One operator stands for the convolutions of every rank, and its entry names that of two axes."""
+    return _row("Conv3D", *call.inputs) if call.inputs and len(call.inputs[0].shape) == 5 else None
 
 
 def _first(call: Call) -> TensorSpec:
@@ -136,6 +141,7 @@ def _sparse_attention(call: Call, kernel: str) -> Query:
 _TRANSLATIONS: dict[str, tuple[str, Callable[[Call, str], Query | None]]] = {
     "apply_rope_inplace": ("InplacePartialRotaryMul", _partial_rope),
     "compressor": ("Compressor", _compressor),
+    "convolution": ("Conv2D", _patches),
     "dynamic_quantize_symmetric": ("DynamicQuant", _to_fp8),
     "hc_pre_sinkhorn": ("HcPreSinkhorn", _sinkhorn),
     "quant_lightning_indexer": ("VllmQuantLightningIndexer", _indexer),

@@ -13,11 +13,12 @@ from pathlib import Path
 from simulated import dense_model
 
 
-def describe(model, quantization):
+def describe(model, quantization, image=None):
     config = json.loads(Path(model, "config.json").read_text())
     if config["model_type"] == "unheard_of":
         raise ValueError("Transformers does not recognize this architecture")
-    return {"experts": config.get("num_experts", 0), "weight_bytes": 2**20, "devices": {"KNOWN": 2**36}}
+    facts = {"experts": config.get("num_experts", 0), "weight_bytes": 2**20, "devices": {"KNOWN": 2**36}}
+    return facts | {"image_tokens": image[0] * image[1] // 1024 + 2 if image and "vision_config" in config else 0}
 
 
 def record(model, quantization, steps):

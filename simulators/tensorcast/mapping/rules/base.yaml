@@ -38,7 +38,7 @@ rules:
   # Matrix products
   - {ops: aten.mm, kernels: [MatMulV2, MatMulV3, MatMulCommon]}
   - {ops: aten.bmm, kernels: [BatchMatMulV2, TransposeBatchMatMul, BatchMatMulNd]}
-  - {ops: aten.convolution, kernels: [Conv2D, Conv3D]}
+  - {ops: aten.convolution, kernels: Conv2D}
   - ops: [
       tensor_cast.static_quant_linear, tensor_cast.static_quant_linear_int4, tensor_cast.fp8_linear,
       tensor_cast.mxfp4_linear,

@@ -1,0 +1,152 @@
+"""The calls of today's model families: the cases that they become, and the copies that answer them."""
+
+import pytest
+from made_up import CPU, case
+from simulated import CATALOGUE, attention, event, host, ids, t
+
+from opledger.simulators.tensorcast.mapping.generate import mapping_for
+from opledger.simulators.tensorcast.respelling.plan import respelling_of
+from opledger.simulators.tensorcast.traces import cases_of
+from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
+
+LAYER = {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 32}
+
+
+def fp32(*shape):
+    return t(*shape, dtype="float32")
+
+
+def rule(name, *tokens):
+    return event(f"linear_attn_{name}_gated_delta_rule", [*[t(*tokens, 4, 32)] * 3, t(*tokens, 4), fp32(*tokens, 4)])
+
+
+def gating(*tokens):
+    return event("linear_attn_fused_gdn_gating", [*[t(*tokens, 1, 32)] * 2, *[t(*tokens, 2)] * 2, t(4), t(4), 2])
+
+
+def layer(first):
+    return event("linear_attention", [t(1, 3, 64), None, host([first, first + 1, first + 2]), 2, 4, 32, 32, 4])
+
+
+def compressor(ratio, blocks, dim=512):
+    return event(
+        "compressor", [t(1, 5, 64), t(blocks, 128, dim), ratio, dim, 64, False, host([701] * 5), host([1] * 5)]
+    )
+
+
+def sparse_layer(blocks, keys, *compressing):
+    """A layer of DeepSeek-V4 as the simulator decodes five requests at a context of 700."""
+    cache = t(blocks, 128, 512)
+    return [
+        event("scatter_nd_update_mla", [t(1, 5, 512), cache, ids(5), 5, host([701] * 5)]),
+        *compressing,
+        event("sparse_attn_sharedkv", [t(1, 5, 8, 512), cache, fp32(8), t(1, 5, keys, dtype="int32"), 0.04, 512]),
+    ]
+
+
+def respelled(tmp_path, cases, ranges=True):
+    """The published mapping's entries, and the input shapes of each table's copies."""
+    by_kernel = {each.kernel_type: [own for own in cases if own.kernel_type == each.kernel_type] for each in cases}
+    plan = respelling_of(mapping_for(CPU, tmp_path, ranges=ranges), by_kernel)
+    shapes = {
+        each.table: {tuple(spec.shape for spec in copy.inputs) for copy in each.spelled(by_kernel)}
+        for each in plan.spellings
+    }
+    return plan.mapping["operator_mappings"], shapes
+
+
+@pytest.mark.parametrize(
+    ("call", "kernel", "first"),
+    [
+        (rule("chunk", 1, 70), "ChunkGatedDeltaRule", (70, 4, 32)),
+        (rule("recurrent", 5, 1), "RecurrentGatedDeltaRule", (5, 4, 32)),
+        (gating(1, 70), "FusedGdnGating", (70, 1, 32)),
+        (gating(5, 1), "FusedGdnGating", (5, 1, 32)),
+        (event("linear_attn_causal_conv", [t(1, 256, 70), 4]), "CausalConv1d", (70, 256)),
+        (event("linear_attn_causal_conv_update", [t(5, 256, 1), 4]), "CausalConv1dUpdate", (5, 256)),
+        (layer(0), "GatedDeltaNetPrefill", (3, 64)),
+        (layer(700), "GatedDeltaNetDecode", (3, 64)),
+        (event("aten.convolution", [t(20, 3, 2, 4, 4), t(8, 3, 2, 4, 4), t(8)]), "Conv3D", (20, 3, 2, 4, 4)),
+        (event("apply_rope_inplace", [*[t(1, 5, 512)] * 3, True, False, 64]), "InplacePartialRotaryMul", (5, 512)),
+        (sparse_layer(5, 128)[0], "ScatterNdUpdateV2", (1, 128, 512)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_call_becomes_its_kernels_case_and_a_copy_of_that_has_the_calls_shape(planner, tmp_path, call, kernel, first):
+    (asked,), (own,) = planner.trace([call]).calls, planner.cases(call)
+    entries, copies = respelled(tmp_path, [own], ranges=False)
+
+    entry = entries[asked.op]
+    table = entry.get("alternate_kernel_types", [entry["kernel_type"]])[-1]
+    assert (own.kernel_type, own.inputs[0].shape) == (kernel, first)
+    assert tuple(spec.shape for spec in asked.inputs[: entry.get("tc_input_count")]) in copies[table]
+
+
+def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tmp_path):
+    indexer = [t(1, 5, 8, 128), t(1, 5, 8), t(7, 128, 128), 32, 1, host([701] * 5), host([1] * 5)]
+    indexed = compressor(4, 7, dim=128), event("quant_lightning_indexer", indexer), compressor(4, 12)
+    trace = planner.trace(
+        [*sparse_layer(5, 128), *sparse_layer(12, 160, *indexed), *sparse_layer(6, 133, compressor(128, 6))]
+    )
+    calls = [call for call in trace.calls if call.name != "scatter_nd_update_mla"]
+    cases = [cases_of(call, *planner.arguments(CPU))[0] for call in calls]
+
+    attending = [each.attrs for each in cases if each.kernel_type == "SparseAttnSharedkv"]
+    assert [(each["cmp_ratio"], each["window"], each.get("topk"), each["avg_seq_len"]) for each in attending] == [
+        (1, 128, None, 701),
+        (4, 128, 32, 701),
+        (128, 128, None, 701),
+    ]
+    copies = respelled(tmp_path, cases)[1]
+    for call in calls:
+        lengths = [(5,)] * 2 * (call.name != "sparse_attn_sharedkv")
+        assert (*(spec.shape for spec in call.inputs), *lengths) in copies[f"respelled_{call.name}"]
+
+
+@pytest.mark.parametrize(
+    ("events", "state", "words"),
+    [
+        ([event("attention", [t(20, 96), *[t(1, 20, 4, 24)] * 2, *[None] * 5])], "unreadable", "sequence lengths"),
+        ([event("aten.linspace", [0, 7, 20], fp32(20))], "unreadable", "takes none"),
+        ([*sparse_layer(5, 133, compressor(4, 5), compressor(128, 5))], "unreadable", "two ratios have equal caches"),
+        (sparse_layer(5, 128)[1:], "unsupported", "lacks the cache write"),
+        ([event("linear_attn_causal_conv", [t(256, 70), 4])], "unsupported", "should have 3 axes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_reader_cannot_look_up_is_told_from_what_is_unsupported(planner, events, state, words):
+    (refused,) = planner.demand(events).unsupported
+    assert (refused.state, words in refused.reason) == (state, True)
+
+
+def test_a_vision_tower_lies_between_the_prompts_embedding_and_their_next_call(planner):
+    embedding = event("aten.embedding", [t(1000, 64), ids(1, 90)], t(1, 90, 64))
+    tower = [event("aten.cos", [fp32(20)]), event("aten.convolution", [t(20, 3, 2, 4, 4), t(8, 3, 2, 4, 4)])]
+    text = [event("rms_norm", [t(1, 90, 64), t(64)]), attention(1, 90, 0)]
+
+    assert [call.in_tower for call in planner.trace([embedding, *tower, *text]).calls] == [0, 1, 1, 0, 0]
+    assert not any(call.in_tower for call in planner.trace([embedding, tower[0], *text]).calls)
+
+
+@pytest.mark.parametrize(("decoded", "errors"), [(32, []), (512, ["shadowed"] * 2)])
+def test_a_whole_layers_phases_share_a_table_only_while_every_decode_has_fewer_tokens(tmp_path, decoded, errors):
+    cases = [case("GatedDeltaNetDecode", f"bf16[{decoded},64]", **LAYER)]
+    cases += (case("GatedDeltaNetPrefill", f"bf16[{tokens},64]", **LAYER) for tokens in (256, 1024))
+    findings = shadow_findings(cases, (), (), mapping_for(CPU, tmp_path, ranges=True), CATALOGUE)
+    assert [each.check for each in findings] == errors
+
+
+@pytest.mark.parametrize(
+    ("kernel", "curves", "copied"),
+    [
+        ("RmsNorm", ["bf16[{0},8,128]; bf16[128]", "bf16[{0},16,128]; bf16[128]"], True),
+        ("RmsNorm", ["bf16[{0},2,128]; bf16[128]", "bf16[{0},4,128]; bf16[128]"], False),
+        ("Mul", ["fp32[{0},128]; fp32[{0},1]", "fp32[{0},128]; fp32[128]"], True),
+        ("Mul", ["fp32[{0},128]; fp32[{0},128]", "bf16[{0},128]; bf16[{0},128]"], True),
+        ("Add", ["bf16[{0},128]; bf16[{0},128]", "bf16[{0},256]; bf16[{0},256]"], False),
+    ],
+)
+def test_a_table_is_sent_to_copies_only_if_the_exact_look_up_would_mix_up_its_curves(tmp_path, kernel, curves, copied):
+    cases = [case(kernel, curve.format(tokens)) for curve in curves for tokens in (3, 48)]
+    assert bool(respelled(tmp_path, cases)[1]) == copied
+    assert not respelled(tmp_path, cases, ranges=False)[1]
