@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,9 @@ def compare(tables: Tables, models: Sequence[Model], steps: Sequence[RealStep]) 
     comparisons: list[Comparison] = []
     for model in models:
         if own := [step for step in steps if step.model == model.workload.name]:
-            traces = [each.trace for each in model.simulated.steps([(step.layout, step.point) for step in own])]
+            # The engine's prompts have no image.
+            text_only = replace(model.simulated, image=None)
+            traces = [each.trace for each in text_only.steps([(step.layout, step.point) for step in own])]
             comparisons += map(Comparison, own, predictions(model.simulated.simulator, tables, traces))
     return comparisons
 
