@@ -6,6 +6,7 @@ Their rows answer through copies, which `respelling/` spells as the simulator as
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from opledger.collectors.operators.catalogue import Catalogue
@@ -89,8 +90,26 @@ def _to_fp8(call: Call, kernel: str) -> Query | None:
     return _row("DynamicQuantFp8", _first(call)) if is_fp8 else None
 
 
+def _with_axes(*counts: int) -> Callable[[Call, str], Query]:
+    """For a kernel whose first inputs have so many axes. After a collective, some lack the batch of one."""
+
+    def translate(call: Call, kernel: str) -> Query:
+        inputs = list(call.inputs)
+        for slot, (spec, count) in enumerate(zip(inputs, counts, strict=False)):
+            inputs[slot] = _tokens_first(spec) if len(spec.shape) > count else spec
+        return _row(kernel, *inputs)
+
+    return translate
+
+
 def _sinkhorn(call: Call, kernel: str) -> Query:
-    return _row(kernel, *map(_tokens_first, call.inputs), attrs={"sinkhorn_iters": call.arg(5, int)})
+    return replace(_with_axes(2, 3)(call, kernel), attrs={"sinkhorn_iters": call.arg(5, int)})
+
+
+def _hash_gate(call: Call, kernel: str) -> Query:
+    """Above TP 1 the simulator passes a rank its own tokens' scores, and all tokens' ids."""
+    scores, ids = _tokens_first(call.arg(0, TensorSpec)), call.arg(4, TensorSpec)
+    return _row(kernel, scores, TensorSpec((1, *scores.shape[:1]), ids.dtype), call.arg(5, TensorSpec))
 
 
 def _cache_write(call: Call, kernel: str) -> Query:
@@ -128,6 +147,7 @@ def _sparse_attention(call: Call, kernel: str) -> Query:
     query, layer = _first(call), {other.name: other for other in call.related}
     if "scatter_nd_update_mla" not in layer:
         raise Unanswerable("the trace lacks the cache write of its layer, which has the requests' lengths")
+    attrs: dict[str, Any]
     if compressor := layer.get("compressor"):
         attrs = _requests(compressor, 6, query.shape[0], 7) | {"cmp_ratio": compressor.arg(2, int)}
     else:
@@ -143,6 +163,9 @@ _TRANSLATIONS: dict[str, tuple[str, Callable[[Call, str], Query | None]]] = {
     "compressor": ("Compressor", _compressor),
     "convolution": ("Conv2D", _patches),
     "dynamic_quantize_symmetric": ("DynamicQuant", _to_fp8),
+    "hc_post": ("HcPost", _with_axes(2, 3, 2, 3)),
+    "hc_pre_inv_rms": ("HcPreInvRms", _with_axes(3)),
+    "moe_gating_top_k_hash": ("MoeGatingTopKHash", _hash_gate),
     "hc_pre_sinkhorn": ("HcPreSinkhorn", _sinkhorn),
     "quant_lightning_indexer": ("VllmQuantLightningIndexer", _indexer),
     "scatter_nd_update_mla": ("ScatterNdUpdateV2", _cache_write),

@@ -28,6 +28,10 @@ def layer(first):
     return event("linear_attention", [t(1, 3, 64), None, host([first, first + 1, first + 2]), 2, 4, 32, 32, 4])
 
 
+def hash_gate(own, tokens):
+    return event("moe_gating_top_k_hash", [fp32(own, 8), 2, True, 1.5, ids(1, tokens), t(1000, 2, dtype="int32")])
+
+
 def compressor(ratio, blocks, dim=512):
     return event(
         "compressor", [t(1, 5, 64), t(blocks, 128, dim), ratio, dim, 64, False, host([701] * 5), host([1] * 5)]
@@ -42,6 +46,11 @@ def sparse_layer(blocks, keys, *compressing):
         *compressing,
         event("sparse_attn_sharedkv", [t(1, 5, 8, 512), cache, fp32(8), t(1, 5, keys, dtype="int32"), 0.04, 512]),
     ]
+
+
+def as_read(shapes):
+    """The reader drops one leading 1."""
+    return [shape[1:] if len(shape) > 1 and shape[0] == 1 else shape for shape in shapes]
 
 
 def respelled(tmp_path, cases, ranges=True):
@@ -68,6 +77,9 @@ def respelled(tmp_path, cases, ranges=True):
         (layer(700), "GatedDeltaNetDecode", (3, 64)),
         (event("aten.convolution", [t(20, 3, 2, 4, 4), t(8, 3, 2, 4, 4), t(8)]), "Conv3D", (20, 3, 2, 4, 4)),
         (event("apply_rope_inplace", [*[t(1, 5, 512)] * 3, True, False, 64]), "InplacePartialRotaryMul", (5, 512)),
+        (event("hc_post", [t(1, 64), t(1, 1, 4, 64), fp32(1, 1, 4), fp32(1, 1, 4, 4), 4]), "HcPost", (1, 64)),
+        (event("hc_post", [t(1, 5, 64), t(5, 4, 64), fp32(1, 5, 4), fp32(1, 5, 4, 4), 4]), "HcPost", (5, 64)),
+        (hash_gate(11, 21), "MoeGatingTopKHash", (11, 8)),
         (sparse_layer(5, 128)[0], "ScatterNdUpdateV2", (1, 128, 512)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -79,7 +91,7 @@ def test_a_call_becomes_its_kernels_case_and_a_copy_of_that_has_the_calls_shape(
     entry = entries[asked.op]
     table = entry.get("alternate_kernel_types", [entry["kernel_type"]])[-1]
     assert (own.kernel_type, own.inputs[0].shape) == (kernel, first)
-    assert tuple(spec.shape for spec in asked.inputs[: entry.get("tc_input_count")]) in copies[table]
+    assert as_read(spec.shape for spec in asked.inputs[: entry.get("tc_input_count")]) in map(as_read, copies[table])
 
 
 def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tmp_path):
