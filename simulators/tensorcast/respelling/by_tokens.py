@@ -49,20 +49,19 @@ def _without_tokens(case: Case) -> tuple[TensorSpec, ...]:
     return tuple(sized(x, axes[slot], 0) if slot in axes and x.shape else x for slot, x in enumerate(case.inputs))
 
 
-def declared(cases: Iterable[Case]) -> Iterator[Case]:
-    """The cases that are as their declaration makes them. Another writer's table of that name may have other slots."""
+def declared(cases: Iterable[Case]) -> Iterator[tuple[Case, Case]]:
+    """Each case that its declaration takes, and its completed form. Another writer's table may have other slots."""
     for case in cases:
         with suppress(InvalidCase):
-            if _declarations()[case.kernel_type].complete(case).inputs == case.inputs:
-                yield case
+            yield case, _declarations()[case.kernel_type].complete(case)
 
 
 def _first_input(cases: Iterable[Case], forms: _Forms) -> Iterator[Spelled]:
-    for case in declared(cases):
-        x, curve = case.inputs[0], _without_tokens(case)
+    for case, whole in declared(cases):
+        x, curve = whole.inputs[0], _without_tokens(whole)
         # A reduction's case has kept the simulator's batch.
         shapes = forms(x.shape) if curve[0].shape[0] == 0 else [x.shape]
-        work = (curve, *sorted(case.attrs.items()))
+        work = (curve, repr(sorted(whole.attrs.items())))
         for spec in (TensorSpec(shape, x.dtype) for shape in dict.fromkeys(shapes)):
             yield Spelled(case, [spec], [spec], work, curve[0])
 
@@ -81,14 +80,14 @@ def _either_phase(cases: Sequence[Case]) -> Iterator[Spelled]:
 
 def _updates(cases: Sequence[Case]) -> Iterator[Spelled]:
     """The simulator passes a cache write its new keys first, and their time does not follow the cache's size."""
-    for case in declared(cases):
+    for case, _ in declared(cases):
         keys = case.inputs[2]
         spec = TensorSpec((1, keys.shape[0], math.prod(keys.shape[1:])), keys.dtype)
         yield Spelled(case, [spec], [spec])
 
 
 def _channels_first(cases: Sequence[Case]) -> Iterator[Spelled]:
-    for case in declared(cases):
+    for case, _ in declared(cases):
         x = TensorSpec((1, *case.inputs[0].shape[::-1]), case.inputs[0].dtype)
         yield Spelled(case, [x], [x])
 
@@ -185,7 +184,7 @@ BY_TOKENS = (
     replace(
         _by_first_input("aten.convolution", "Conv3D"),
         how="as they are, for an operator whose entry names Conv2D",
-        spell=lambda cases: (Spelled(case, case.inputs, case.outputs) for case in declared(cases)),
+        spell=lambda cases: (Spelled(case, case.inputs, case.outputs) for case, _ in declared(cases)),
         entry={},
         alternate=True,
         beside="Conv2D",

@@ -70,9 +70,9 @@ def _attention(case: Case) -> list[TensorSpec]:
 
 def _spelling(name: str, kernel: str, inputs_of: Callable[[Case], list[TensorSpec]]) -> Spelling:
     def spell(cases: Sequence[Case]) -> Iterator[Spelled]:
-        for case in declared(cases):
-            inputs = inputs_of(case)
-            yield Spelled(case, inputs, inputs[:1], case, tuple(inputs))
+        for case, whole in declared(cases):
+            inputs = inputs_of(whole)
+            yield Spelled(case, inputs, inputs[:1], whole, tuple(inputs))
 
     how = "with all of the call's tensors, since only the cache's size shows the layer and the context"
     # The exact look-up would pad the cache's blocks, and so take one layer's row for another's.

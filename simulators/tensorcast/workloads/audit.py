@@ -100,7 +100,8 @@ def _judged(
     source, us = answer["source"], answer["us"]
     if source == "crash":
         return "reader-crash", "error", f"the simulator raises {answer['detail']}"
-    if source == "roofline" and unreadable:
+    # A call that is unreadable between sizes must still be answered at a size that was measured.
+    if source == "roofline" and unreadable and not any(expectations.has(case) for case in cases or ()):
         return "unreadable", "info", unreadable
     if source == "roofline":
         return "guessed", "warning", f"the simulator falls back to its roofline ({answer['detail'][:100]})"

@@ -70,6 +70,10 @@ class Expectations:
         place = place_of(case, self._catalogue)
         return _Row(case, us, work, place.curve if place else case, (place.size if place else 0,))
 
+    def has(self, case: Case) -> bool:
+        """Whether this very case was measured."""
+        return any(row.case == case for row in self._rows.get(_table(case), ()))
+
     def of(self, case: Case) -> Expected | None:
         """None if no row does the case's work, and its curve has none on both sides of it."""
         asked, rows = self._row(case), self._rows.get(_table(case), [])

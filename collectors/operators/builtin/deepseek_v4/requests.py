@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opledger.collectors.operators import (
@@ -97,6 +97,10 @@ def request_attributes(case: Case, **defaults: int | None) -> dict[str, Any]:
 
 def derived_slots(case: Case, derived: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
     """The slots that follow from the first input and the attributes. A case lists that input alone, or all of them."""
+    # A published row lacks the empty slots, and has the simulator's name for fp16.
+    published = [replace(spec, dtype="bf16") if spec.dtype == "fp16" else spec for spec in derived if not spec.absent]
+    if list(case.inputs) in (published, [spec for spec in derived if not spec.absent]):
+        return derived
     require(len(case.inputs) in (1, len(derived)), f"takes its first input alone, or all {len(derived)} slots")
     for slot, (given, wanted) in enumerate(zip(case.inputs, derived, strict=False)):
         require(given == wanted, f"these attributes need {wanted} in slot {slot}")

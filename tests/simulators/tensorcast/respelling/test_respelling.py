@@ -236,6 +236,19 @@ def test_ropes_that_differ_only_in_their_key_heads_are_all_published(store):
     assert [len({row["Input Shapes"] for row in rows(directory / f"{name}.csv")}) for name in tables] == [2, 2]
 
 
+def test_a_row_that_is_published_without_its_empty_slots_gets_its_copy_also_after_an_import(store, opledger, tmp_path):
+    sparse = case("SparseAttnSharedkv", "bf16[1,8,512]", cmp_ratio=128, avg_seq_len=701)
+    directory, _, findings = published(store, (sparse, 7))
+    assert opledger("import", directory.resolve(), "--stack", CPU, "--store", "other").status == 0
+    assert opledger("publish", "--store", "other").status == 0
+
+    assert [finding for finding in findings if finding.severity != "info"] == []
+    for each in (directory, store_at(tmp_path / "other").database / str(CPU)):
+        assert {row["Input Shapes"] for row in rows(each / "respelled_sparse_attn_sharedkv.csv")} == {
+            "1,1,8,512;2,128,512;8;1,1,133"
+        }
+
+
 def test_an_override_is_never_respelled(store):
     store.rules(CPU).mkdir(parents=True)
     (store.rules(CPU) / "overrides.yaml").write_text(
