@@ -132,6 +132,7 @@ def verify(
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
     simulator: _SimulatorOption = None,
+    image: options.ImageOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find what would make the simulator misread a database, ours or not. With --model or --trace, ask it too."""
@@ -141,11 +142,11 @@ def verify(
     reader = simulator_named(simulator or DATABASE.name)
     findings = verify_tree(directory) if reader is DATABASE else []
     settings = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-    if reader is DATABASE and not (config or model or trace or any(settings)):
+    if reader is DATABASE and not (config or model or trace or image or any(settings)):
         return report_findings(findings, as_json)
     from opledger.tasks.running.audit import audit_directory
 
-    models = options.model_choice(model, *settings, simulators=[reader.name])
+    models = options.model_choice(model, *settings, image=image, simulators=[reader.name])
     ending = audit_directory(directory, config, trace or (), models)
     report_findings([*findings, *ending.findings], as_json, *ending.audits)
 

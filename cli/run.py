@@ -31,6 +31,7 @@ def run(
     quantization: options.QuantizationOption = None,
     mtp: options.MtpOption = None,
     max_batched_tokens: options.BatchedTokensOption = None,
+    image: options.ImageOption = None,
     step_error: options.StepErrorOption = None,
     simulator: options.SimulatorsOption = None,
     engine: options.EngineOption = None,
@@ -60,7 +61,7 @@ def run(
         from opledger.tasks.running.request import Request
 
         sizes = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
-        models = options.model_choice(model, *sizes, step_error=step_error, simulators=simulator)
+        models = options.model_choice(model, *sizes, step_error=step_error, image=image, simulators=simulator)
         request = Request(
             store, config, cluster, stack, suite, trace, operator, budget, incremental, started, models, engine, launch
         )

@@ -1,9 +1,12 @@
 """The cases that a simulator will ask for, each with its share of the model's time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from opledger.core.case import Case
+
+# How the reason begins for a call that the reader could take no answer to.
+UNREADABLE = "the simulator's reader cannot look it up: "
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,18 @@ class DemandedCase:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked."""
+    """An operator or a kernel that cannot be measured. `share` is of the traces' time, and None if no trace asked.
+
+    `state` is `unreadable` if measuring would not help, because the simulator's reader could not take the answer.
+    """
 
     op: str
     reason: str
     share: float | None = None
+    state: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", "unreadable" if self.reason.startswith(UNREADABLE) else "unsupported")
 
     @classmethod
     def ranked(cls, shares: Mapping[tuple[str, str], float | None]) -> list["Unsupported"]:

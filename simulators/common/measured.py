@@ -46,6 +46,7 @@ def options_of(workload: ModelWorkload) -> Mapping[str, str]:
     options = {key: getattr(workload, key) for key in ("tp", "dp", "ep", "batch", "context")}
     options |= {"phase": ",".join(workload.phases), "mtp": workload.mtp if workload.mtp.high else None}
     options |= {"quantization": workload.quantization, "max_batched_tokens": workload.max_batched_tokens}
+    options |= {"image": "x".join(map(str, workload.image or ()))}
     return {key: str(value) for key, value in options.items() if value}
 
 

@@ -100,6 +100,8 @@ class Model:
             raise InputError(f"{workload.name} is quantised, and {title} gets only bf16 rows; give --quantization none")
         if workload.mtp.high:
             raise InputError(f"multi-token prediction is not measured for {title}; leave out --mtp")
+        if workload.image:
+            raise InputError(f"a vision tower is not measured for {title}; leave out --image")
         window = config.values.get("use_sliding_window", True) and config.values.get("sliding_window")
         if isinstance(window, int) and 0 < window <= workload.context.high:
             raise InputError(

@@ -69,7 +69,7 @@ def begin(
     up_to_date = sum(planned.need == "fresh" for planned in chosen.reserve)
     facts = {"already_measured": up_to_date, "asked_for": digest, "simulators": workload.simulators, "workloads": files}
     run = Run.create(store, site, chosen, histories, **facts, **notes)
-    findings = [Finding("unsupported", "warning", each.reason, each.op) for each in plan.unsupported]
+    findings = [Finding(each.state, "warning", each.reason, each.op) for each in plan.unsupported]
     # The run goes on, since the cases' own times are true. The audit tells whether the simulator then mixes them up.
     findings += (replace(finding, severity="warning") for finding in plan.findings)
     findings += _rivalries(store, site, chosen.cases)

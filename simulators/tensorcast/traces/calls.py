@@ -2,17 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from opledger.collectors.operators.lengths import MAX_REQUESTS
 from opledger.core.errors import InputError
 from opledger.core.tensors import TensorSpec
+from opledger.simulators.common.demand import UNREADABLE
 
 T = TypeVar("T")
 
 
 class Unanswerable(InputError):
     """No row that can be measured would answer a call. The message says why."""
+
+
+class Unreadable(Unanswerable):
+    """The simulator's reader could take no answer for a call, whatever were measured."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(UNREADABLE + why)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,11 @@ class Call:
     asked: Query | None = None
     # For a product of experts: how many the device has, and to how many each token goes, where the trace shows both.
     routing: tuple[int, int] | None = None
+    # Whether a vision tower makes the call, whose sizes go by the step's images and not by its tokens.
+    in_tower: bool = False
+    # Other calls of the step, which show what this one's arguments leave open: for DeepSeek-V4's attention those of
+    # its layer, and for a compressor all compressors.
+    related: tuple["Call", ...] = ()
 
     @property
     def name(self) -> str:
@@ -108,6 +122,12 @@ class Trace:
     counts: tuple[int, ...]
     times_us: tuple[float, ...]
     order: Sequence[int]
+
+    @cached_property
+    def tokens(self) -> int | None:
+        """The tokens of the step, if its first write to a paged cache shows them."""
+        writes = (call.inputs for call in self.calls if call.name in ("reshape_and_cache", "concat_and_cache_mla"))
+        return next((inputs[0].shape[0] for inputs in writes if inputs), None)
 
     def shares(self, traces: int = 1) -> list[float]:
         """Each call's part of the estimated time, where that many traces weigh the same. Without times, counts do."""

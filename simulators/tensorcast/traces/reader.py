@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -99,9 +99,16 @@ def _read_events(name: str, events: Iterable[Any]) -> Trace:
         counts[position] += 1
         order.append(position)
     width, routing = _tensor_parallel(calls), _routing(calls)
+    tower, related = _tower(calls), _related(calls, order)
     placed = (
-        replace(call, tensor_parallel=width, routing=routing if call.name.startswith("grouped_matmul") else None)
-        for call in calls
+        replace(
+            call,
+            tensor_parallel=width,
+            routing=routing if call.name.startswith("grouped_matmul") else None,
+            in_tower=position in tower,
+            related=related.get(position, ()),
+        )
+        for position, call in enumerate(calls)
     )
     return Trace(name, tuple(placed), (*counts,), (*times,), order)
 
@@ -129,6 +136,33 @@ def _routing(calls: list[Call]) -> tuple[int, int] | None:
     groups = (call.args[-1] for call in calls if call.name == "all_to_all" and call.args)
     pool = experts // max((len(group) for group in groups if isinstance(group, tuple) and group), default=1)
     return (pool, min(pool, *chosen)) if pool and len(chosen) == 1 else None
+
+
+def _tower(calls: list[Call]) -> range:
+    """The positions of a vision tower's calls.
+
+    It runs between the embedding of the prompts and the next call on their tokens, and begins with a convolution.
+    """
+    patches = next((at for at, call in enumerate(calls) if call.name == "convolution"), 0)
+    ids = next((call.inputs[-1].shape for call in calls[:patches] if call.name == "embedding" and call.inputs), None)
+    on_tokens = [at for at, call in enumerate(calls) if ids and any(x.shape[:2] == ids for x in call.inputs)]
+    after = next((at for at in on_tokens if at > patches), 0)
+    return range(max((at for at in on_tokens if at < patches), default=0) + 1, after)
+
+
+def _related(calls: list[Call], order: Sequence[int]) -> dict[int, tuple[Call, ...]]:
+    """The related calls of those that have any, by position. A layer's are the ones since the attention before it."""
+    if not any(call.name == "sparse_attn_sharedkv" for call in calls):
+        return {}
+    compressors = {at: call for at, call in enumerate(calls) if call.name == "compressor"}
+    related, layer = dict.fromkeys(compressors, tuple(compressors.values())), list[Call]()
+    for position in order:
+        if calls[position].name == "sparse_attn_sharedkv":
+            related.setdefault(position, tuple(layer))
+            layer.clear()
+        elif calls[position].name in ("compressor", "quant_lightning_indexer", "scatter_nd_update_mla"):
+            layer.append(calls[position])
+    return related
 
 
 def _tensor_parallel(calls: list[Call]) -> int | None:

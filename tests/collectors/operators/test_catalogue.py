@@ -1,14 +1,17 @@
 import contextlib
+import pkgutil
 import re
 import subprocess
 import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 from operator_samples import CATALOGUE, FIA, FUSED_EXPERTS, INVALID, REPLAYED_UPSTREAM, UNARY, VALID
 
-from opledger.collectors.operators import Expected, Maker, Picker, torch_dtype
+from opledger.collectors.operators import Expected, Maker, Picker, builtin, torch_dtype
 from opledger.collectors.operators.builtin.quantise import to_int8_by_token
 from opledger.collectors.operators.engine import OVERHEADS
 from opledger.collectors.operators.inputs import Weights
@@ -24,6 +27,14 @@ PORTABLE = [case for case in KERNELS if not CATALOGUE[case.kernel_type].ascend_o
 
 def on_host(tensor, spec):
     return tensor
+
+
+def test_no_two_built_in_declarations_have_one_kernel_type():
+    modules = (import_module(each.name) for each in pkgutil.walk_packages(builtin.__path__, f"{builtin.__name__}."))
+    classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
+    names = Counter(vars(each)["kernel_type"] for each in classes if "kernel_type" in vars(each))
+
+    assert names["MatMulV2"] and [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_operator_has_a_valid_sample_and_an_invalid_one():
