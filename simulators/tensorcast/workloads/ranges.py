@@ -124,6 +124,8 @@ def _curve(case: Case, calls: int, probe: Probe, step: Step, workload: ModelWork
         return alone
     rule: Rule = "fitted" if is_collective(case.kernel_type) else "linear" if pieces(case) else "padded"
     down = probe.down if rule == "padded" else probe.down_for_experts
+    # The experts' products answer through the interpolator alone, but the exact look-up pads a concatenation's pieces.
+    rule = "padded" if case.kernel_type == "ConcatD" else rule
     sizes = set(ladder_over(place.size * down, place.size * probe.up))
     sizes |= {size for size in _head_counts(case) if min(sizes) <= size <= max(sizes)}
     if case.kernel_type == "ScatterNdUpdateV2":

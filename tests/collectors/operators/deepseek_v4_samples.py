@@ -36,6 +36,7 @@ V4_VALID = [
     case(GATING, "fp32[9,16]; int64[1,9]; int32[50,3]"),
     case("ClampedSwiGlu", "bf16[5,32]; bf16[5,32]"),
     case("Tile", "bf16[5,1,8]", "bf16[5,4,8]"),
+    case("Tile", "int64[9]", repeats=2),
     case("SliceScatter", "bf16[5,16]; bf16[5,12]"),
     case("DynamicQuantFp8", "bf16[5,48]"),
 ]

@@ -33,7 +33,7 @@ def planned_and_audited(opledger, tmp_path, stack, workload):
     ("kind", "options", "kernels", "unreadable"),
     [
         ("qwen3_5", f"{RANGES} --tp 2", DELTA_RULE | {"FusedGdnGating", "GatedRmsNorm"}, {"cat"}),
-        ("qwen3_next", RANGES, {"GatedDeltaNetDecode", "GatedDeltaNetPrefill"}, {"cat"}),
+        ("qwen3_next", f"{RANGES} --tp 2 --ep 2", {"GatedDeltaNetDecode", "GatedDeltaNetPrefill"}, {"cat"}),
         ("qwen3_vl", f"{RANGES} --image 256x320", {"Conv3D", "LayerNormV3"}, {"attention", "arange", "linspace"}),
         ("deepseek_v4", f"{RANGES} --tp 2 --ep 2", {"HcPost", "InplacePartialRotaryMul"}, COMPRESSED | {"cat"}),
         (

@@ -96,6 +96,8 @@ class Tile(Movement):
             shape = requested(case, "the repeats").shape
             require(len(shape) == len(x.shape), "the output must have as many axes as x")
             repeats = [whole // size for whole, size in zip(shape, x.shape, strict=True)]
+        # A table's cell does not tell a list of one from a number.
+        repeats = [repeats] if type(repeats) is int else repeats
         counts = isinstance(repeats, list) and all(type(count) is int and count > 0 for count in repeats)
         require(counts and len(repeats) == len(x.shape), "repeats must be a positive whole number for each axis of x")
         return {"repeats": repeats}
