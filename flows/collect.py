@@ -8,6 +8,7 @@ from opledger.tasks import prefect_tasks as tasks
 from opledger.tasks.cluster.workers import ClusterWorkers, HeadStart
 from opledger.tasks.running.audit import add_commands, measured_layouts, prepare_audit
 from opledger.tasks.running.loop import carry_out
+from opledger.tasks.running.reference import save_reference_steps
 from opledger.tasks.running.request import Request, Summary, conclude
 from opledger.tasks.running.schedule import last_moment
 
@@ -28,6 +29,7 @@ def _collect(request: Request, workers: ClusterWorkers, resume: bool, publish: b
         until = last_moment(run, site, request.started, request.until) - audit_seconds
         carry_out(run, site, until, tasks.shard_steps(workers))
         run.directory.add_findings(workers.finish())
+        save_reference_steps(run, site.shape, request.workload)
         if not publish and request.target.validation.nightly:
             tasks.time_engine(run, site, request.workload)
         publication, ending = tasks.publish_store(request.store, request.target.keep) if publish else None, None

@@ -16,6 +16,7 @@ from opledger.core.topology import ClusterShape
 from opledger.core.workload import Layout, ModelWorkload
 from opledger.simulators.common.demand import Demand
 from opledger.simulators.common.steps import StepModel
+from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
 
 # In an export, this file names its stack and simulator, and has its facts and the checksum of each other file.
@@ -123,6 +124,10 @@ class Questions(ABC):
     @abstractmethod
     def remember(self, setting: Setting) -> list[str]:
         """Leaves in the stack's rules what a publication must know of these workloads. Returns their files' names."""
+
+    @abstractmethod
+    def reference_steps(self, setting: Setting, timed: Sequence[Case]) -> Iterable[ReferenceStep]:
+        """Each model's largest step of each phase and layout, and each trace, as sums over the `timed` cases."""
 
     @abstractmethod
     def prepare_audit(self, layouts: LayoutsByModel) -> float:

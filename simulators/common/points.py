@@ -1,4 +1,4 @@
-"""The points of a workload at which it is audited, and the grid of its prefills."""
+"""The points of a workload at which it is audited and reported, and the grid of its prefills."""
 
 import random
 from collections.abc import Iterator
@@ -40,6 +40,13 @@ def audit_points(workload: ModelWorkload) -> list[Point]:
         points.append(Point("prefill", draw(1, workload.prompts_at_once(length)), length))
         points.append(Point("prefill", workload.prompts_at_once(context.high), context.high))
     return list(dict.fromkeys(points))
+
+
+def reference_points(workload: ModelWorkload) -> list[Point]:
+    """The largest step of each phase, which is among the audit's."""
+    longest = workload.context.high
+    batches = {"decode": workload.batch.high, "prefill": workload.prompts_at_once(longest)}
+    return [Point(phase, batches[phase], longest) for phase in workload.phases]
 
 
 def prefill_grid(workload: ModelWorkload) -> Iterator[Point]:

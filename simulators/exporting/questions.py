@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,12 +22,15 @@ from opledger.simulators.common.driver import SimulatorFailed
 from opledger.simulators.common.interface import Asked, Audit, Installation, LayoutsByModel, Questions, Setting
 from opledger.simulators.common.layouts import Layouts, layouts_of
 from opledger.simulators.common.model_config import ModelConfig
+from opledger.simulators.common.points import reference_points
+from opledger.simulators.common.reference import blend, step_name
 from opledger.simulators.exporting.audit import judge, points_to_check
 from opledger.simulators.exporting.decoder import Model
-from opledger.simulators.exporting.queries import attention_of
+from opledger.simulators.exporting.queries import Lookup, attention_of
 from opledger.simulators.exporting.reader import Reader
 from opledger.simulators.exporting.rows import Rows
-from opledger.simulators.exporting.work import Curve, case_of
+from opledger.simulators.exporting.work import Curve, case_of, work_of
+from opledger.storage.reference_steps import Call, ReferenceStep
 from opledger.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -113,6 +116,37 @@ class ExportQuestions(Questions):
     def remember(self, setting: Setting) -> list[str]:
         layouts, name = self.layouts(setting.shape), self._reader.name
         return [measured.remember(setting, name, m.workload, m.config, layouts[m.workload.name]) for m in self._models]
+
+    def reference_steps(self, setting: Setting, timed: Sequence[Case]) -> Iterable[ReferenceStep]:
+        shape, lines = setting.shape, defaultdict[tuple[Curve, int], dict[float, Case]](dict)
+        for case in timed:
+            if work := work_of(case, shape.stack, shape.grid):
+                lines[work.curve, work.batch][work.size] = case
+        for model in self._models:
+            for layout in _layouts_on(model, shape).simulated:
+                queries = self._reader.queries(model, layout, bool(setting.launching.engine))
+                for point in reference_points(model.workload):
+                    name = f"{step_name(point, layout)}, for {self._reader.title}"
+                    yield ReferenceStep(model.workload.name, name, *self._calls(queries.step(point), lines, shape))
+
+    def _calls(
+        self, lookups: Sequence[Lookup], lines: Mapping[tuple[Curve, int], Mapping[float, Case]], shape: ClusterShape
+    ) -> tuple[list[Call], dict[str, float]]:
+        """A step's calls of measured cases, and the shares of the operators that the simulator only estimates."""
+        launches, costs = defaultdict[Case, float](float), defaultdict[Case, float](float)
+        estimated: dict[str, float] = defaultdict(float)
+        for lookup in lookups:
+            for work in lookup.works:
+                exact, calls = case_of(work, shape.stack, shape.grid), lookup.calls / len(lookup.works)
+                if lookup.estimated:
+                    estimated[lookup.op] += calls * self._cost(exact)
+                    continue
+                for case, weight in (blend(work.size, lines.get((work.curve, work.batch), {})) or {exact: 1}).items():
+                    launches[case] += weight * calls
+                    costs[case] += weight * calls * self._cost(exact)
+        whole = sum(costs.values()) + sum(estimated.values())
+        calls_of_cases = [Call(case, launches[case], costs[case] / whole) for case in launches]
+        return calls_of_cases, {op: cost / whole for op, cost in estimated.items()}
 
     def prepare_audit(self, layouts: LayoutsByModel) -> float:
         return _LAYOUT_SECONDS * sum(len(layouts.get(model.workload.name, ())) for model in self._models)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,8 @@ from opledger.core.topology import ClusterShape
 from opledger.core.workload import ModelWorkload
 from opledger.simulators.common import measured
 from opledger.simulators.common.interface import Asked, Audit, Installation, LayoutsByModel, Questions, Setting
-from opledger.simulators.common.points import audit_points
+from opledger.simulators.common.points import audit_points, reference_points
+from opledger.simulators.common.reference import step_name
 from opledger.simulators.tensorcast.database.copy_tables import foreign_kernels
 from opledger.simulators.tensorcast.database.overheads import CARRIERS, with_overheads
 from opledger.simulators.tensorcast.database.writer import measuring_mapping
@@ -31,8 +33,10 @@ from opledger.simulators.tensorcast.workloads.audit import askable, audit
 from opledger.simulators.tensorcast.workloads.model import Model
 from opledger.simulators.tensorcast.workloads.optimiser import optimiser_command, write_device_script
 from opledger.simulators.tensorcast.workloads.overheads import requests_in, requests_like, with_overhead_cases
+from opledger.simulators.tensorcast.workloads.reference import StepWriter
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 from opledger.storage.methods import publishable
+from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,7 @@ NAME = "tensorcast"
 
 # The time that the simulator takes to start, and to answer the calls of one step.
 _START_SECONDS, _STEP_SECONDS = 10.0, 1.0
-# The most traces of a suite's sweep that are audited. The simulator reads a whole table for each call.
+# The most traces of a suite's sweep that are audited and reported. The simulator reads a whole table for each call.
 _MOST_TRACES = 24
 
 
@@ -108,6 +112,24 @@ class TensorCastQuestions(Questions):
             for model in self.models
         ]
 
+    def reference_steps(self, setting: Setting, timed: Sequence[Case]) -> Iterable[ReferenceStep]:
+        """A file of queries is no step, since it does not say how often each is asked."""
+        named = []
+        for model in self.models:
+            steps = model.steps(model.layouts(setting.shape).simulated, reference_points(model.workload))
+            named += [(model.workload.name, step_name(step.point, step.layout), step.trace) for step in steps]
+        files = Counter(Path(trace.name).name for trace in self._some_traces)
+        for trace in (trace for trace in self._some_traces if len(trace.order)):
+            file = Path(trace.name).name
+            named.append((file if files[file] == 1 else trace.name, "the traced step", trace))
+        writer, shape = StepWriter(timed, self._catalogue, setting.launching), setting.shape
+        stack = (self._mapping(setting), self._catalogue, shape.stack.kind, shape.grid)
+        return [writer.step(workload, name, demand_of([trace], *stack)) for workload, name, trace in named]
+
+    @property
+    def _some_traces(self) -> Sequence[Trace]:
+        return self.traces[:: math.ceil(len(self.traces) / _MOST_TRACES) or 1]
+
     def prepare_audit(self, layouts: LayoutsByModel) -> float:
         steps = self._steps(layouts) if self._will_audit else []
         return _START_SECONDS + _STEP_SECONDS * len(steps) if steps else 0.0
@@ -118,7 +140,7 @@ class TensorCastQuestions(Questions):
 
     def _steps(self, layouts: LayoutsByModel) -> list[Trace]:
         """The traces, and steps of the models in the given layouts. Those that the cache lacks are simulated."""
-        traces = [askable(trace) for trace in self.traces[:: math.ceil(len(self.traces) / _MOST_TRACES) or 1]]
+        traces = [askable(trace) for trace in self._some_traces]
         for model in self.models:
             steps = model.steps(layouts.get(model.workload.name, ()), audit_points(model.workload))
             traces += (askable(step.trace, f"{model.workload.name}'s {step.point}, {step.layout}") for step in steps)

@@ -9,6 +9,7 @@ from operator import eq
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import is_collective
+from opledger.simulators.common.reference import blend
 from opledger.simulators.tensorcast.workloads.curves import ELEMENTWISE, place_of
 
 # Rows whose work is this close to a case's do the same work, such as a norm of (4, 8, 128) and one of (32, 128).
@@ -73,6 +74,14 @@ class Expectations:
     def has(self, case: Case) -> bool:
         """Whether this very case was measured."""
         return any(row.case == case for row in self._rows.get(_table(case), ()))
+
+    def blend(self, case: Case) -> dict[Case, float]:
+        """The measured cases whose weighted times give this one's. Attention's must have its batch."""
+        if self.has(case):
+            return {case: 1.0}
+        asked, rows = self._row(case), self._rows.get(_table(case), [])
+        on_line = (row for row in rows if (row.curve, row.sizes[:-1]) == (asked.curve, asked.sizes[:-1]))
+        return blend(asked.sizes[-1], {row.sizes[-1]: row.case for row in on_line})
 
     def of(self, case: Case) -> Expected | None:
         """None if no row does the case's work, and its curve has none on both sides of it."""
