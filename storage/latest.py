@@ -53,7 +53,7 @@ def latest(store: Store, stack: Stack) -> pa.Table:
     contenders, unread = _contenders([path for name, path in parts.items() if name not in covered], retractions)
     seen = len(table) + unread
     for batch in unretracted(contenders, COLUMNS, retractions):
-        pending.append(_good(batch))
+        pending.append(good(batch))
         if sum(map(len, pending)) > max(_FOLD_ROWS, 2 * len(table)):
             table, pending = newest([table, *pending]), []
     table = newest([table, *pending])
@@ -80,8 +80,8 @@ def one_for_each_case(rows: pa.Table) -> pa.Table:
     return rows if len(kept) == len(rows) else rows.take(np.sort(kept))
 
 
-def _good(rows: pa.Table) -> pa.Table:
-    """Earlier releases recorded any positive time as good, so the gate's bounds are applied here too."""
+def good(rows: pa.Table) -> pa.Table:
+    """The rows that may be published. Earlier releases took any positive time, so the gate's bounds apply here too."""
     within = pc.and_(pc.greater_equal(rows["median_us"], SHORTEST_US), pc.less_equal(rows["mean_us"], LONGEST_US))
     return rows.filter(pc.and_(pc.equal(rows["status"], "ok"), within))
 
@@ -120,7 +120,7 @@ def _contenders(paths: Sequence[Path], retractions: Sequence[Retraction]) -> tup
     for path in paths:
         for batch in unretracted([path], columns, retractions):
             count, pending = count + len(batch), pending + len(batch)
-            tables.append(_with_recency(_good(batch)))
+            tables.append(_with_recency(good(batch)))
             if len(times := tables[-1]["when"].to_numpy()):
                 spans.append((path, times.min(), times.max()))
             if pending > max(4 * _FOLD_ROWS, 2 * len(tables[0])):

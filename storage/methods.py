@@ -48,8 +48,12 @@ class Choices(Schema):
 
 def publishable(store: Store, stack: Stack) -> pa.Table:
     """The rows of a stack that a publication would use now: one for each case and source, oldest first."""
-    choices = user_choices(store, stack)
-    rows = of_one_cluster(latest(store, stack), choices.cluster, [])
+    return chosen_from(latest(store, stack), stack, user_choices(store, stack))
+
+
+def chosen_from(rows: pa.Table, stack: Stack, choices: Choices) -> pa.Table:
+    """Reduces the rows from `latest` to those of the published cluster, grid and methods."""
+    rows = of_one_cluster(rows, choices.cluster, [])
     grid = grid_of(stack.device, choices.grid or grids.largest(stack.device, rows))
     return of_one_method(grids.on_grid(stack.device, rows, grid, []), choices.methods, [])
 
