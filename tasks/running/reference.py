@@ -17,14 +17,10 @@ def save_reference_steps(run: Run, shape: ClusterShape, workload: Workload) -> N
     if not workload.simulators:
         return
     rows = publishable(run.store, run.stack).filter(pc.field("source") == "microbench")
-    timed, setting = (
-        list(map(Case.from_json, rows.select(CASE_COLUMNS).to_pylist())),
-        workload.setting(run.store, shape),
-    )
+    timed = list(map(Case.from_json, rows.select(CASE_COLUMNS).to_pylist()))
+    setting, asking = workload.setting(run.store, shape), [workload.questions[name] for name in workload.simulators]
     try:
-        steps = [
-            step for name in workload.simulators for step in workload.questions[name].reference_steps(setting, timed)
-        ]
+        steps = [step for each in asking for step in each.reference_steps(setting, timed)]
     except OpledgerError as error:
         message = f"the report will lack this run's workloads: {error}"
         run.directory.add_findings([Finding("steps", "warning", message, str(run.stack))])

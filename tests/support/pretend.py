@@ -18,6 +18,7 @@ from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.loop import Steps, carry_out
 from opledger.tasks.running.measure import lanes_for
+from opledger.tasks.running.reference import save_reference_steps
 from opledger.tasks.running.request import Request, conclude
 
 
@@ -82,6 +83,7 @@ class Cluster:
 
         with closing(begin(request.store, site, request.workload, resume, incremental)) as run:
             carry_out(run, site, until, Steps(measure=measure))
+            save_reference_steps(run, site.shape, request.workload)
             return conclude(run, publish(request.store) if published else None, [])
 
     def _attempt(self, case, slots, time_of, earlier):
