@@ -39,6 +39,7 @@ def doctor(
     archive: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Do --deep, and write a zip file for a bug report.")
     ] = None,
+    notify: Annotated[bool, typer.Option("--notify", help="Also send a test message to the `notify` URLs.")] = False,
     join: JoinOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -46,13 +47,15 @@ def doctor(
     with joining(join, config, cluster, stack) as leader, TemporaryDirectory() as scratch:
         from opledger.tasks.cluster.doctor import examine
         from opledger.tasks.config import Configuration
+        from opledger.tasks.notifying.delivery import try_out
 
         if archive and archive.exists():
             raise InputError(f"{archive} already exists; remove it, or name another file")
         if archive and not (archive.parent.is_dir() and os.access(archive.parent, os.W_OK)):
             raise InputError(f"{archive.parent} is not a directory that can be written to; name another file")
-        targets = [target.with_engine(engine, None) for target in Configuration.load(config).select(cluster, stack)]
-        clusters, findings, runs = [], [], []
+        configuration = Configuration.load(config)
+        targets = [target.with_engine(engine, None) for target in configuration.select(cluster, stack)]
+        clusters, findings, runs = [], try_out(configuration.config.notify, notify), []
         for number, target in enumerate(targets):
             facts, found, site = examine(replace(target, nodes=leader.gather()) if leader else target)
             run = None

@@ -106,6 +106,7 @@ def serve(
     try:
         with Services(home, port) as services:
             from opledger.flows.deploy import Deployments
+            from opledger.flows.watch import NightWatch
 
             deployments, address = Deployments(setup), services.address
             log.print("starting Prefect's server")
@@ -117,17 +118,22 @@ def serve(
                 f"PREFECT_API_AUTH_STRING=$(cat {shlex.quote(str(services.password))}) "
                 "prefect deployment run opledger-nightly/manual"
             )
-            services.work(deployments.pools)
+            services.work(deployments.pools, NightWatch(setup))
     except KeyboardInterrupt:
         log.print("stopped")
 
 
 def _setup(config: Path | None, store: str | None) -> "Setup":
     from opledger.tasks.nightly.setup import Setup
+    from opledger.tasks.notifying.delivery import unusable
 
     if config is None and not _DEFAULT_CONFIG.exists():
         raise InputError(f"there is no {_DEFAULT_CONFIG} here; `opledger init` writes one, and --config names another")
-    return Setup.load(config or _DEFAULT_CONFIG, store)
+    setup = Setup.load(config or _DEFAULT_CONFIG, store)
+    # A mistyped URL would otherwise show only in the night that needs it.
+    for finding in unusable(setup.configuration.config.notify):
+        raise InputError(f"{finding.place}: {finding.message} ({setup.path})")
+    return setup
 
 
 def _schedule(setup: "Setup") -> str:

@@ -11,7 +11,7 @@ from opledger.cli.output import log, out, print_audit, print_findings, print_jso
 from opledger.cli.progress import showing_progress
 
 if TYPE_CHECKING:
-    from opledger.tasks.running.request import Summary
+    from opledger.tasks.running.request import Request, Summary
 
 commands = typer.Typer()
 
@@ -77,11 +77,23 @@ def run(
         except KeyboardInterrupt:
             log.print("interrupted; finished cases are kept, and `opledger run --resume` measures the rest")
             raise typer.Exit(130) from None
+        except Exception as error:
+            _announce(request, error, night)
+            raise
+        _announce(request, summary, night)
         if as_json:
             print_json(summary.to_json())
         else:
             _print_summary(summary, incremental)
         raise typer.Exit(0 if summary.ok else 1)
+
+
+def _announce(request: "Request", outcome: "Summary | Exception", night: str | None) -> None:
+    """A night speaks for the job that it submitted."""
+    if request.configuration.config.notify and not night:
+        from opledger.tasks.notifying.announce import announce_run
+
+        announce_run(request, outcome)
 
 
 def _print_summary(summary: "Summary", incremental: bool) -> None:

@@ -29,6 +29,9 @@ nightly:
   store: opledger-store         # a directory, or s3://bucket/prefix if the workers share no disk
   # max_lateness: 2h            # a night that would begin later than this is skipped
 
+# Who is told of a run or a night that needs attention, as Apprise URLs. They hold secrets, so keep this file private.
+# notify: ["slack://TOKEN_A/TOKEN_B/TOKEN_C"]
+
 # How patient a night is. A cluster may have a `collect` of its own.
 # collect:
 #   timeout: 6h                 # for all of a cluster's stacks

@@ -13,6 +13,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def state_directory() -> Path:
+    """Where this machine keeps what belongs to no store's directory."""
+    return user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").absolute() / "opledger"
+
+
 def near_miss(path: Path) -> str:
     """For a path that does not exist, advice that names the most similar one beside it. It is empty if none is."""
     with suppress(OSError):

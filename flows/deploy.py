@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from opledger.core.errors import InputError, OpledgerError
 from opledger.documents.strict_yaml import Document
 from opledger.flows.cluster import collect
-from opledger.flows.nightly import SCHEDULED, nightly
+from opledger.flows.nightly import MANUAL, SCHEDULED, nightly
 from opledger.flows.server import NO_TELEMETRY, TAG
 from opledger.tasks.nightly.setup import Setup
 
@@ -46,7 +46,7 @@ class Deployments:
         self._job = {"env": setup.to_environment() | NO_TELEMETRY | _RUN_SETTINGS}
         pool, scheduled = setup.configuration.config.nightly.work_pool, {"incremental": True}
         self._add(nightly, SCHEDULED, pool, parameters=scheduled, schedules=_schedules(setup))
-        self._add(nightly, "manual", pool)
+        self._add(nightly, MANUAL, pool)
         for target in setup.configuration.targets:
             self._add(collect, target.name, target.cluster.work_pool, parameters={"cluster": target.name})
         self.names = list(self._entries)

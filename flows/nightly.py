@@ -5,10 +5,11 @@ import time
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from typing import Any
+from uuid import UUID
 
 from prefect import flow, runtime
 from prefect.artifacts import create_markdown_artifact
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.states import Cancelled, Completed, Failed
@@ -27,12 +28,15 @@ from opledger.tasks.nightly.setup import (
     read_collection,
     write_night_report,
 )
-from opledger.tasks.nightly.summary import Night
+from opledger.tasks.nightly.summary import SKIPPED, Night
+from opledger.tasks.notifying.announce import announce_night
 
 log = logging.getLogger(__name__)
 
-# The deployment that has the schedule.
-SCHEDULED = "nightly"
+# The deployment that has the schedule, and the one to start by hand.
+SCHEDULED, MANUAL = "nightly", "manual"
+# The label of a flow run that has seen to its own notification.
+ANNOUNCED_LABEL = "opledger.announced"
 
 _open_store = tasks.step("open-store", open_store)
 _audit = tasks.step("audit", audit_collection)
@@ -58,10 +62,10 @@ def nightly(
         operators: Only these kernels.
         incremental: Measure only what is missing, stale, suspect or changed, and a canary.
     """
-    night = Night()
+    night, setup, deployment = Night(), None, runtime.deployment.name
     with run_logs(), tied_to_worker(), get_client(sync_client=True) as client, ExitStack() as turn:
         try:
-            setup, deployment = Setup.from_environment(), runtime.deployment.name
+            setup = Setup.from_environment()
             night.store = setup.store
             try:
                 turn.enter_context(setup.turn(f"night {deployment}", wait=deployment != SCHEDULED))
@@ -80,9 +84,9 @@ def nightly(
             night.faults.append(str(error))
         except Exception as error:
             night.faults.append(repr(error))
-            _announce(night)
+            _announce(client, setup, night)
             raise
-        _announce(night)
+        _announce(client, setup, night)
     return Completed(message=night.message) if night.ok else Failed(message=night.message)
 
 
@@ -90,8 +94,7 @@ def _require_punctual(due: datetime, allowed_s: float) -> None:
     """A worker takes up overdue runs of any age, and one that returns at noon must not occupy the clusters then."""
     if (late_s := (datetime.now(timezone.utc) - due).total_seconds()) > allowed_s:
         raise OpledgerError(
-            f"The night is skipped: it began {late_s / 3600:.1f} h late, "
-            f"and `nightly.max_lateness` is {allowed_s / 3600:g} h"
+            f"{SKIPPED}: it began {late_s / 3600:.1f} h late, and `nightly.max_lateness` is {allowed_s / 3600:g} h"
         )
 
 
@@ -124,7 +127,11 @@ def _publish(setup: Setup, night: Night) -> None:
         night.report = str(_write_report(setup, store, night.own_findings))
 
 
-def _announce(night: Night) -> None:
+def _announce(client: SyncPrefectClient, setup: Setup | None, night: Night) -> None:
+    # The owner is told first, since all else needs Prefect's server.
+    if setup:
+        announce_night(setup, night, runtime.deployment.name or MANUAL)
+        client.update_flow_run_labels(UUID(runtime.flow_run.id), {ANNOUNCED_LABEL: True})
     create_markdown_artifact(night.summary_page(), "opledger-summary", "What became of each cluster")
     create_markdown_artifact(night.findings_page(), "opledger-findings", "Errors and warnings")
     create_markdown_artifact(night.database_page(), "opledger-database", f"Snapshot: {night.snapshot or 'none'}")

@@ -9,11 +9,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import httpx
 
 from opledger.core.errors import InputError, OpledgerError
 from opledger.flows.server import NO_TELEMETRY, START_S, TAG, ending_with_us, loopback_without_proxy, new_login, stop
+
+if TYPE_CHECKING:
+    from opledger.flows.watch import NightWatch
 
 _HOST = "127.0.0.1"
 # Seconds that a process has to end after SIGTERM, before it is killed.
@@ -63,14 +67,19 @@ class Services(ExitStack):
             time.sleep(0.5)
         raise OpledgerError(f"Prefect's server did not start within {START_S} s; see {self.home / 'server.log'}")
 
-    def work(self, pools: Sequence[str]) -> None:
+    def work(self, pools: Sequence[str], watch: "NightWatch") -> None:
         """Runs a worker for each pool until this process is interrupted, or one of the processes ends."""
         _close_leftover_runs()
         for pool in pools:
             self._start(f"worker-{pool}", "worker", "start", "--type", "process", "--pool", pool)
-        while True:
-            self._check()
-            time.sleep(1)
+        try:
+            while True:
+                self._check()
+                watch.look()
+                time.sleep(1)
+        except OpledgerError as error:
+            watch.stopped(str(error))
+            raise
 
     def _start(self, name: str, *arguments: str) -> None:
         with (self.home / f"{name}.log").open("ab") as log:

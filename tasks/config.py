@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
 from opledger.collectors.jobs.leader import Member
 from opledger.collectors.operators.engine import EngineName, Launch, Launching
@@ -57,6 +57,14 @@ def _variables(value: Any) -> Any:
     if not isinstance(value, dict) or any(isinstance(each, dict | list) for each in value.values()):
         raise ValueError("should be `NAME: value` lines")
     return value
+
+
+def _urls(value: Any) -> Any:
+    # The usual message would quote the URL, which holds a secret.
+    urls = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) and "://" in each for each in urls):
+        raise ValueError('should be a list of Apprise URLs, each in quotes, such as ["json://HOST/PATH"]')
+    return [each.strip() for each in urls]
 
 
 def _rounds(count: int) -> int:
@@ -220,6 +228,9 @@ class Config(Schema):
     keep: Keep = Keep()
     nightly: Nightly = Nightly()
     collect: Collecting = Collecting()
+    notify: Annotated[list[SecretStr], BeforeValidator(_urls)] = Field(
+        [], description="Apprise URLs to tell of a run or a night that needs attention."
+    )
 
 
 @dataclass(frozen=True)

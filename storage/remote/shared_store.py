@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 from opledger.core.errors import OpledgerError
-from opledger.documents.paths import user_path
+from opledger.documents.paths import state_directory
 from opledger.storage.files import writing
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.remote.head import BucketSnapshots, Head
@@ -30,10 +29,9 @@ class SharedStore(Store):
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket(url)
-        state = user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").absolute()
         # Two servers may each have a bucket of this name.
         name = f"{url.split('/')[2]}-{hashlib.sha256(self._bucket.identity.encode()).hexdigest()[:10]}"
-        super().__init__(state / "opledger" / name)
+        super().__init__(state_directory() / name)
         self._copy, self._snapshots = WorkingCopy(self.root, self._bucket), BucketSnapshots(self._bucket)
         self._refreshed = self.root / ".refreshed"
         self._seen = Head()

@@ -14,7 +14,7 @@ from opledger.collectors.launch.hosts import HostError
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack, is_safe_name
-from opledger.documents.paths import user_path
+from opledger.documents.paths import state_directory, user_path
 from opledger.storage import snapshots
 from opledger.storage.files import locked
 from opledger.storage.location import checked_location, is_url, store_at
@@ -81,8 +81,7 @@ class Setup:
 
         Without `wait`, entering it raises BlockingIOError while another run has its turn.
         """
-        state = user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").absolute()
-        return locked(state / "opledger/turns" / self.tag(name), wait)
+        return locked(state_directory() / "turns" / self.tag(name), wait)
 
     def suite(self, name: str) -> str:
         return self.beside(name) if is_suite_path(name) else name

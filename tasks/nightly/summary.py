@@ -10,6 +10,8 @@ from opledger.core.finding import Finding
 
 # The most findings on the findings page, which Prefect keeps in its database and shows whole. The store has them all.
 _LISTED_FINDINGS = 200
+# How the fault of a night begins that started too late to be carried out.
+SKIPPED = "The night is skipped"
 
 
 @dataclass(frozen=True)

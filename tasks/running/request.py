@@ -52,8 +52,8 @@ class Request:
         except ValueError as error:
             raise InputError(f"--budget: {error}") from None
         self.store = store_at(store)
-        configuration = Configuration.load(Path(config) if config else None)
-        self.target = configuration.select_one(cluster, stack).with_engine(engine, launch)
+        self.configuration = Configuration.load(Path(config) if config else None)
+        self.target = self.configuration.select_one(cluster, stack).with_engine(engine, launch)
         self.workload = Workload(self.target, suites or (), traces or (), operators or (), models)
 
     def give_to_job(self, nodes: Sequence[Member], night: str | None, until_epoch: float | None) -> None:

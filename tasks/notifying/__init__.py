@@ -1,0 +1,1 @@
+"""Telling the owner of a run or a night that needs attention. See docs/notifications.md."""
