@@ -12,6 +12,7 @@ from opledger.core.case import Case
 from opledger.simulators.tensorcast.workloads.optimiser import Rates, device_script, optimiser_command
 from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.running.request import Request
+from opledger.tasks.validating import predicted_models
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
 
@@ -65,7 +66,8 @@ def test_the_optimiser_which_decodes_without_a_state_gets_every_answer_for_qwen3
     directory, sizes = model(tmp_path, "qwen3_5"), {"batch": "1-6", "context": "200-300", "phase": "decode"}
     options = [word for name, value in sizes.items() for word in (f"--{name}", value)]
     _, database, _ = planned_and_audited(opledger, tmp_path, CPU, ("--model", directory, *options))
-    (loaded,) = Request(str(tmp_path), stack=str(CPU), models=ModelChoice([str(directory)], sizes)).workload.models
+    request = Request(str(tmp_path), stack=str(CPU), models=ModelChoice([str(directory)], sizes))
+    (loaded,) = predicted_models(request.workload)
     paths, layouts = (loaded.simulated.config.copy_to(directory), database), loaded.layouts_on("", 1).searched
     script = tmp_path / "device.py"
     script.write_text(device_script(CPU.device, (2,), 2**36, Rates(1e12, 1e11, 1e10, 1e-6)))

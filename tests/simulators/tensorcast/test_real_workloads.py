@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from exported import Measured
 from made_up import A3_CALIBRATED, CPU, made_up_us, record, timed
 from models import model
 from runs import COMMAND, PATIENT
@@ -15,12 +16,14 @@ from simulated import CATALOGUE, attention, dense_model, latent_attention, write
 
 from opledger.core.case import Case
 from opledger.core.workload import Layout, Point
+from opledger.simulators.common.points import reference_points
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.rules.user import save_answers_ranges
 from opledger.simulators.tensorcast.process.simulator import Simulator
 from opledger.simulators.tensorcast.traces import cases_of, read_trace
 from opledger.simulators.tensorcast.workloads.audit import answers_to
 from opledger.simulators.tensorcast.workloads.prediction import predictions
+from opledger.storage import reference_steps
 from opledger.storage.location import store_at
 from opledger.tasks.cluster.survey import assumed_shape
 from opledger.tasks.planning.models import ModelChoice
@@ -134,6 +137,23 @@ def test_the_real_reader_answers_from_a_sparse_table_as_the_chooser_expects(tmp_
 
     assert [each.guessed for each in real] == [[]] * len(points)
     assert [each.us for each in real] == pytest.approx([sum(expected_us(point)) for point in points], rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+def test_a_reference_step_adds_up_to_the_real_readers_step(tmp_path, kind):
+    sizes = {"tp": "2", "batch": "1-20", "context": "100-700"}
+    (cluster := Measured(tmp_path)).model("tensorcast", kind, **sizes)
+    store = store_at(cluster.store)
+    request = Request(str(cluster.store), stack=str(CPU), models=ModelChoice([str(tmp_path / kind)], sizes))
+    (loaded,), times = predicted_models(request.workload), cluster.ledger().set_index("case_id").median_us
+    simulated = loaded.steps(loaded.layouts_on("", 2).simulated, reference_points(loaded.workload))
+
+    real = predictions(Simulator.find(), Tables(store.database / str(CPU)), [step.trace for step in simulated])
+
+    sums = [
+        sum(each.launches * times[each.case.id] for each in step.calls) for step in reference_steps.read(store, CPU)
+    ]
+    assert sums == pytest.approx([each.us for each in real], rel=0.02)
 
 
 def test_one_command_gives_a_database_from_which_the_optimiser_prices_every_candidate(in_simulator, prefect, tmp_path):
