@@ -229,7 +229,7 @@ class Config(Schema):
     nightly: Nightly = Nightly()
     collect: Collecting = Collecting()
     notify: Annotated[list[SecretStr], BeforeValidator(_urls)] = Field(
-        [], description="Apprise URLs to tell of a run or a night that needs attention."
+        default=[], description="Apprise URLs to tell of a run or a night that needs attention."
     )
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +39,9 @@ log = logging.getLogger(__name__)
 _LAYOUT_SECONDS = 10.0
 # For a first guess at each case's share of a step: a device does about so many operations while it moves one byte.
 _FLOPS_PER_BYTE = 100
+
+# The measured cases of each curve, by batch and size.
+_Curves = defaultdict[Curve, dict[tuple[float, float], Case]]
 
 
 class ExportQuestions(Questions):
@@ -118,19 +121,19 @@ class ExportQuestions(Questions):
         return [measured.remember(setting, name, m.workload, m.config, layouts[m.workload.name]) for m in self._models]
 
     def reference_steps(self, setting: Setting, timed: Sequence[Case]) -> Iterable[ReferenceStep]:
-        shape, lines = setting.shape, defaultdict[tuple[Curve, int], dict[float, Case]](dict)
+        shape, curves = setting.shape, _Curves(dict)
         for case in timed:
             if work := work_of(case, shape.stack, shape.grid):
-                lines[work.curve, work.batch][work.size] = case
+                curves[work.curve][work.batch, work.size] = case
         for model in self._models:
             for layout in _layouts_on(model, shape).simulated:
                 queries = self._reader.queries(model, layout, bool(setting.launching.engine))
                 for point in reference_points(model.workload):
                     name = f"{step_name(point, layout)}, for {self._reader.title}"
-                    yield ReferenceStep(model.workload.name, name, *self._calls(queries.step(point), lines, shape))
+                    yield ReferenceStep(model.workload.name, name, *self._calls(queries.step(point), curves, shape))
 
     def _calls(
-        self, lookups: Sequence[Lookup], lines: Mapping[tuple[Curve, int], Mapping[float, Case]], shape: ClusterShape
+        self, lookups: Sequence[Lookup], curves: _Curves, shape: ClusterShape
     ) -> tuple[list[Call], dict[str, float]]:
         """A step's calls of measured cases, and the shares of the operators that the simulator only estimates."""
         launches, costs = defaultdict[Case, float](float), defaultdict[Case, float](float)
@@ -141,7 +144,7 @@ class ExportQuestions(Questions):
                 if lookup.estimated:
                     estimated[lookup.op] += calls * self._cost(exact)
                     continue
-                for case, weight in (blend(work.size, lines.get((work.curve, work.batch), {})) or {exact: 1}).items():
+                for case, weight in (blend(work.batch, work.size, curves[work.curve]) or {exact: 1}).items():
                     launches[case] += weight * calls
                     costs[case] += weight * calls * self._cost(exact)
         whole = sum(costs.values()) + sum(estimated.values())

@@ -42,6 +42,10 @@ class _Row:
     curve: Hashable
     sizes: tuple[float, ...]
 
+    @property
+    def batch_and_size(self) -> tuple[float, float]:
+        return math.prod(self.sizes[:-1]), self.sizes[-1]
+
 
 class Expectations:
     """The times of completed cases, by which others are judged. Nothing here follows the simulator's matching rules."""
@@ -76,12 +80,11 @@ class Expectations:
         return any(row.case == case for row in self._rows.get(_table(case), ()))
 
     def blend(self, case: Case) -> dict[Case, float]:
-        """The measured cases whose weighted times give this one's. Attention's must have its batch."""
+        """The measured cases whose weighted times give this one's."""
         if self.has(case):
             return {case: 1.0}
         asked, rows = self._row(case), self._rows.get(_table(case), [])
-        on_line = (row for row in rows if (row.curve, row.sizes[:-1]) == (asked.curve, asked.sizes[:-1]))
-        return blend(asked.sizes[-1], {row.sizes[-1]: row.case for row in on_line})
+        return blend(*asked.batch_and_size, {row.batch_and_size: row.case for row in rows if row.curve == asked.curve})
 
     def of(self, case: Case) -> Expected | None:
         """None if no row does the case's work, and its curve has none on both sides of it."""

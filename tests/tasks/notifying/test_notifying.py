@@ -55,8 +55,11 @@ class Cluster(pretend.Cluster):
 
 
 @pytest.fixture
-def cluster(tmp_path, webhook):
-    return Cluster(tmp_path, webhook)
+def cluster(tmp_path, webhook, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("opledger"), "propagate", True)
+    yield Cluster(tmp_path, webhook)
+    # Notifying turns every error into a warning, which must not hide one from a test.
+    assert not [record for record in caplog.get_records("call") if "failed in part" in record.getMessage()]
 
 
 def failing(*sizes):
@@ -155,17 +158,10 @@ def test_an_overdue_night_that_then_skips_itself_is_one_message(cluster, webhook
 
 def test_a_failed_delivery_is_a_warning_without_the_url_and_goes_with_the_next_run(cluster, webhook, caplog):
     caplog.set_level(logging.DEBUG)
-    caplog.handler.addFilter(lambda record: not record.name.startswith("opledger"))
-    warned = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warned.append(record.getMessage())
-    logging.getLogger("opledger.tasks.notifying").addHandler(handler)
     webhook.status = 500
-    try:
-        assert cluster.told(failing(1)) == []
-    finally:
-        logging.getLogger("opledger.tasks.notifying").removeHandler(handler)
-    assert [each.partition(";")[0] for each in warned] == ["notify[0]: the service did not take the message"]
+    assert cluster.told(failing(1)) == []
+    warned = {record.getMessage().partition(";")[0] for record in caplog.records if record.levelno >= logging.WARNING}
+    assert warned == {"notify[0]: the service did not take the message"}
     assert TOKEN not in caplog.text
     webhook.status = 200
     (late,) = cluster.told(failing(1))
