@@ -116,6 +116,12 @@ class Point:
         return f"{self.phase} of batch {self.batch} at context {self.context}"
 
 
+def published_name(name: str) -> str:
+    """A workload's name in what is stored and shown. A model's directory goes by its own name, without the path."""
+    path = Path(name).absolute()
+    return (path.parent if path.suffix == ".json" else path).name
+
+
 @dataclass(frozen=True)
 class ModelWorkload:
     """`directory` holds the model's config.json. A value of None is left to the model or to the optimiser's default.

@@ -15,7 +15,7 @@ from opledger.core.errors import InputError, InvalidCase
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.core.topology import ClusterShape
-from opledger.core.workload import Layout, ModelWorkload, Point
+from opledger.core.workload import Layout, ModelWorkload, Point, published_name
 from opledger.simulators.common import measured
 from opledger.simulators.common.demand import Demand, DemandedCase
 from opledger.simulators.common.driver import SimulatorFailed
@@ -130,7 +130,8 @@ class ExportQuestions(Questions):
                 queries = self._reader.queries(model, layout, bool(setting.launching.engine))
                 for point in reference_points(model.workload):
                     name = f"{step_name(point, layout)}, for {self._reader.title}"
-                    yield ReferenceStep(model.workload.name, name, *self._calls(queries.step(point), curves, shape))
+                    calls = self._calls(queries.step(point), curves, shape)
+                    yield ReferenceStep(published_name(model.workload.name), name, *calls)
 
     def _calls(
         self, lookups: Sequence[Lookup], curves: _Curves, shape: ClusterShape

@@ -16,7 +16,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.core.topology import ClusterShape
-from opledger.core.workload import ModelWorkload
+from opledger.core.workload import ModelWorkload, published_name
 from opledger.simulators.common import measured
 from opledger.simulators.common.interface import Asked, Audit, Installation, LayoutsByModel, Questions, Setting
 from opledger.simulators.common.points import audit_points, reference_points
@@ -117,7 +117,8 @@ class TensorCastQuestions(Questions):
         named = []
         for model in self.models:
             steps = model.steps(model.layouts(setting.shape).simulated, reference_points(model.workload))
-            named += [(model.workload.name, step_name(step.point, step.layout), step.trace) for step in steps]
+            workload = published_name(model.workload.name)
+            named += [(workload, step_name(step.point, step.layout), step.trace) for step in steps]
         files = Counter(Path(trace.name).name for trace in self._some_traces)
         for trace in (trace for trace in self._some_traces if len(trace.order)):
             file = Path(trace.name).name

@@ -11,6 +11,7 @@ from opledger.collectors.operators.engine import LAYER_OVERHEAD, STEP_OVERHEAD
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack
+from opledger.core.workload import published_name
 from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.database.reader import DatabaseDirectory
 from opledger.simulators.tensorcast.lookup.tables import Tables
@@ -117,14 +118,13 @@ def errors_of(comparisons: Sequence[Comparison]) -> dict[str, float]:
 def results_of(
     comparisons: Sequence[Comparison], tables: Tables, conditions: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """What is stored and published of each model. A model goes by its directory's name, without the path to it."""
+    """What is stored and published of each model."""
     database = DatabaseDirectory.open(tables.directory).answers_digest()
     results = {}
     for name in dict.fromkeys(each.real.model for each in comparisons):
         own = [each for each in comparisons if each.real.model == name]
         points = [{key: each.to_json()[key] for key in _STORED} for each in own]
-        path = Path(name).absolute()
-        results[(path.parent if path.suffix == ".json" else path).name] = {
+        results[published_name(name)] = {
             **conditions,
             **errors_of(own),
             "guessed": sorted({op for each in own for op in each.predicted.guessed}),
