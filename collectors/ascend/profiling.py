@@ -1,4 +1,7 @@
-"""Turning a profiled job's captures into timed attempts: fetching, exporting again, checking and attributing."""
+"""Turning a profiled job's captures into timed attempts: fetching, exporting again, checking and attributing.
+
+All of a card's cases in a round share one capture, because starting and exporting it cost far more than a case.
+"""
 
 import json
 import shutil

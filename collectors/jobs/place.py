@@ -1,4 +1,4 @@
-"""A node's place in a scheduler's job, from the variables that the scheduler sets. docs/schedulers.md lists them."""
+"""A node's place in a scheduler's job, from the variables that the scheduler sets."""
 
 import re
 import socket

@@ -1,4 +1,4 @@
-"""The operator catalogue, and what a declaration of your own needs. See docs/operators.md."""
+"""The operator catalogue, and what a declaration of your own needs. See docs/custom-kernels.md."""
 
 from opledger.collectors.operators.declaration import (
     Call,

@@ -1,4 +1,7 @@
-"""Measuring the cases that a worker is given, on one rank."""
+"""Measuring the cases that a worker is given, on one rank.
+
+The next case is never prepared beside a timed call: a second thread would delay launches, and on a CPU share the cache.
+"""
 
 import os
 from collections.abc import Iterable

@@ -45,20 +45,28 @@ _DEVICE_NOISE, _WALL_CLOCK_NOISE = 0.02, 0.04
 
 @dataclass
 class StepError:
-    """What a run says of one model. docs/workloads.md describes each key. Errors are fractions of the step's time."""
+    """What a run says of one model, under `step_error`. Errors are fractions of the step's time.
+
+    A step's error is relative, and the phases and layouts count alike, however long their steps are.
+    """
 
     aim: float
     grid_cases: int
+    # The grid's cases that have a time, and the rounds that were added to the opening.
     measured_cases: int = 0
     rounds: int = 0
+    # The chooser's own estimate of the error against the full grid.
     expected: float | None = None
+    # The errors of the held-out steps, their number, and the device time that they took.
     mean: float | None = None
     worst: float | None = None
     held_out_steps: int = 0
     held_out_seconds: float = 0.0
+    # `mean` at each check.
     checks: list[float] = field(default_factory=list)
+    # Whether both `mean` and `expected` are within the aim.
     reached: bool = False
-    # Why the run stopped adding cases, or empty while it goes on.
+    # Why the run stopped adding cases, or empty while it goes on. docs/workloads.md lists the values.
     stopped: str = ""
 
 

@@ -7,6 +7,10 @@ interpolator moves along the KV length, but never along the token count, which m
 - Each batch from the smallest to the largest measured gets copies, interpolated between its two neighbours.
 - A prefill's copies have their tokens rounded up to a multiple of 64, so that one pair serves that band of prompts.
 - Where one query can see another's copies, `_side_by_side` keeps them apart along the axis of head sizes.
+
+With the rows hidden, a size that no copy covers misses openly. The simulator's own remedies do not serve: under
+`require_semantic_unique` a lone row of 32 still answers batch 20, and matching its input shapes interpolates nothing.
+For latent attention it logs `attention sub-kernel miss` before it interpolates, which is harmless.
 """
 
 import itertools

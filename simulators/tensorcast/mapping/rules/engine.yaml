@@ -1,4 +1,4 @@
-# Changes for a stack whose attention was measured through an engine's layer. docs/engines.md has the reasons.
+# Changes for a stack whose attention was measured through an engine's layer. Its rows hold these calls already.
 
 rules:
   # The attention layer writes the cache itself.

@@ -1,4 +1,5 @@
 # What either reader can use. vllm0.27-newer.yaml has the rest.
+# msmodeling's modes grouped_moe and moe_distribute are left out: they answer only GLM-5's unfused multi-token prediction.
 written_for: ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.27.1_torch2.10.0_cann9.1.0
 extends: vllm0.23
 

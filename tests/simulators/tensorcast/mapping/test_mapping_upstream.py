@@ -1,4 +1,4 @@
-"""The rules against msmodeling's own mappings. Each difference allowed here is explained in docs/mapping.md."""
+"""The rules against the three mappings of msmodeling 84fec85, with the reason for each difference."""
 
 from dataclasses import replace
 
@@ -19,19 +19,23 @@ def one_kernel(kernel):
     return {"kernel_type": kernel, "composite": None, "sub_kernels": None}
 
 
+# The simulator counts one compute kernel of a composite, so theirs never added the quantisation.
 FUSED_NORMS = dict.fromkeys(
     simulator_ops(*(f"rms_norm_dynamic_quant_{kind}" for kind in ("symmetric", "asymmetric", "mxfp4"))),
     one_kernel("RmsNormDynamicQuant"),
 )
+# With that key, the newer reader would miss our rows for a scale per tensor or float16.
 ANY_SCALE = {
     op: {"compute_subcategory": None}
     for op in simulator_ops("dynamic_quantize_symmetric", "dynamic_quantize_asymmetric")
 }
 LINEARS = ("static_quant_linear", "static_quant_linear_int4", "fp8_linear", "mxfp4_linear")
+# Their 0.13 rows list other further inputs than the query, and so never matched. The contract asks it of the linears.
 TWO_INPUTS = [
     *simulator_ops("concat_and_cache_mla", *(f"{linear}_all_reduce" for linear in LINEARS)),
     *("aten.embedding.default", "aten.gather.default", "aten.scatter.value"),
 ]
+# An all-to-all is measured into the table hcom_alltoallv_, where theirs names hcom_alltoall_.
 EXCHANGE = {
     "kernel_type": "hcom_alltoallv_",
     "group_type": "expert_parallel",
@@ -47,11 +51,13 @@ DIFFERENCES = {
     )
     | {op: {"tc_input_count": 2} for op in TWO_INPUTS}
     | {op: {"tc_input_count": 1} for op in ("aten.index.Tensor", "tensor_cast.quantize.default")}
+    # As in 0.15, these then match by their output, whatever is broadcast.
     | {op: {"query_mode": "elementwise"} for op in ("aten.mul.Tensor", "aten.div.Tensor")},
     V15: FUSED_NORMS | ANY_SCALE,
     V18: FUSED_NORMS
     | ANY_SCALE
     | {
+        # The contract asks for these beside the decomposer, which does not read them.
         "tensor_cast.mlapo.default": {"sub_kernels": ["MatMulV2", "KvRmsNormRopeCache"]},
         "tensor_cast.dispatch_ffn_combine_quant.default": {"embedded_communication": EXCHANGE},
     },
@@ -82,6 +88,7 @@ def test_upstream_policies_are_kept(shared_data, version):
 
 
 def test_the_oldest_stack_names_its_own_versions():
+    # Theirs says 0.15.0, and points to hccl/v8.3.RC1, which does not exist.
     mapping = mapping_for(replace(A3, version=V13))
     header = [mapping[key] for key in ("version", "pytorch_version", "communication_data_ref")]
     assert header == ["0.13.0", "2.8.0", "../../hccl/v8.3/"]
