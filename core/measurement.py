@@ -43,6 +43,11 @@ SOURCES: tuple[Source, ...] = get_args(Source)
 Remark = Literal["", "changed", "accepted", "spike", "in_doubt"]
 
 
+def timestamp() -> str:
+    """The present time, as manifests and other records of the store write it."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
 def new_run_id() -> str:
     return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"[:-3] + f"-{uuid4().hex[:6]}"
 

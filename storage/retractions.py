@@ -7,7 +7,6 @@ lifts, so the outcome depends on neither clocks nor the order in which stores ar
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from datetime import datetime, timezone
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from opledger.core.errors import InputError
-from opledger.core.measurement import new_run_id
+from opledger.core.measurement import new_run_id, timestamp
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.files import replacing
@@ -37,7 +36,7 @@ class Retraction:
     case_ids: Sequence[str] = ()
     lifts: Sequence[str] = ()
     id: str = field(default_factory=new_run_id)
-    recorded_at: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    recorded_at: str = field(default_factory=timestamp)
 
     def covers(self, rows: pa.Table) -> pa.ChunkedArray:
         """Whether it takes back each of some rows, which have the COLUMNS."""

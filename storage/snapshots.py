@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from opledger.core.errors import InputError, OpledgerError
+from opledger.core.measurement import timestamp
 from opledger.storage.files import replacing, sync, write_json, writing
 from opledger.storage.store import History, Store, WriteConflict
 
@@ -185,7 +186,7 @@ def commit(store: Store, database: Path) -> str:
     if not (store.snapshots / name).exists():
         seal(database, name, files, store.snapshots / name)
     if current(store) != name or name not in names(entries):
-        entry = {"snapshot": name, "published_at": _now()}
+        entry = {"snapshot": name, "published_at": timestamp()}
         entries = [*(each for each in entries if each["snapshot"] != name), entry]
     store.announce(name, entries)
     install(store, name, entries)
@@ -213,7 +214,7 @@ def roll_back(store: Store, to: str | None = None) -> str:
             raise OpledgerError(
                 f"snapshot {to} no longer matches its checksums ({altered[0]}); choose another with --to"
             )
-        hold = {} if to == known[-1] else {_HELD: _now()}
+        hold = {} if to == known[-1] else {_HELD: timestamp()}
         entries = [entry | (hold if entry["snapshot"] == to else {}) for entry in _without_hold(history(store))]
         try:
             store.announce(to, entries)
@@ -238,10 +239,6 @@ def lift(store: Store) -> str | None:
 
 def _without_hold(entries: History) -> History:
     return [{key: value for key, value in entry.items() if key != _HELD} for entry in entries]
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def prune(store: Store, keep: int) -> None:

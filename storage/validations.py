@@ -5,12 +5,11 @@ The rules are what a publication reads, so the next snapshot states them.
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
 from typing import Any
 
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.measurement import new_run_id
+from opledger.core.measurement import new_run_id, timestamp
 from opledger.core.stack import Stack
 from opledger.storage.files import write_json
 from opledger.storage.runs import RunDirectory
@@ -33,7 +32,7 @@ def newest(store: Store, stack: Stack) -> dict[str, dict[str, Any]]:
 
 def record(store: Store, stack: Stack, results: Mapping[str, Mapping[str, Any]], findings: Sequence[Finding]) -> str:
     """Stores each model's result, and returns the id of the run that holds them."""
-    directory, now = RunDirectory(store.runs / new_run_id()), datetime.now(timezone.utc).isoformat(timespec="seconds")
+    directory, now = RunDirectory(store.runs / new_run_id()), timestamp()
     dated = {name: {"run_id": directory.id, "validated_at": now, **result} for name, result in results.items()}
     directory.add_findings(findings)
     manifest = {"kind": "validation", "state": "finished", "stack": str(stack), "started_at": now, "ended_at": now}

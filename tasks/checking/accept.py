@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from opledger.core.case import Case
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
-from opledger.core.measurement import new_run_id
+from opledger.core.measurement import new_run_id, timestamp
 from opledger.core.method import METHOD_COLUMNS, Method
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import suggest
@@ -93,7 +92,7 @@ def accept(store: Store, held: Sequence[Held]) -> None:
         )
         directory.add_findings(map(_finding, own))
         ledger.append(store, stack, directory.id, rows)
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        now = timestamp()
         manifest = {"kind": "accept", "state": "finished", "stack": str(stack), "started_at": now, "ended_at": now}
         directory.write("manifest", manifest | {"cases": {"ok": len(own)}})
     store.share()

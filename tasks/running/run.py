@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from opledger.core.collective import is_collective
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.hardware import Peak
-from opledger.core.measurement import FAILURES, Measurement, Provenance, new_run_id
+from opledger.core.measurement import FAILURES, Measurement, Provenance, new_run_id, timestamp
 from opledger.core.method import settings_of
 from opledger.core.stack import Stack
 from opledger.storage import ledger
@@ -99,7 +98,7 @@ class Run:
         manifest = {
             "kind": "run",
             "state": "running",
-            "started_at": _now(),
+            "started_at": timestamp(),
             "runnable": sum(not planned.skip for planned in plan.cases),
             "repeats": site.target.repeats(site.shape.stack.kind, plan.size),
             "history": site.target.history.model_dump(),
@@ -322,7 +321,7 @@ class Run:
     def end(self, state: str) -> None:
         self.directory.update_manifest(
             state=state,
-            ended_at=_now(),
+            ended_at=timestamp(),
             cases=self.counts(),
             needs=self.needs(),
         )
@@ -384,7 +383,3 @@ def _reopened(store: Store, directory: RunDirectory, lock: ExitStack) -> Run | N
 def _deferred(measurement: Measurement, in_doubt: bool) -> Measurement:
     reason = "the budget ran out before its turn" + ", and a canary near it has moved" * in_doubt
     return replace(measurement, status="deferred", remark="in_doubt" if in_doubt else "", reason=reason)
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
