@@ -13,6 +13,8 @@ KERNEL_TYPES = {
     "all_to_all": "hcom_alltoallv_",
 }
 OPS = {kernel_type: op for op, kernel_type in KERNEL_TYPES.items()}
+# The collectives whose `message_bytes` is one rank's share of the whole array.
+IN_SHARES = ("all_gather", "reduce_scatter")
 TABLE_DTYPES = {"bf16": "DT_BF16", "fp16": "DT_FP16", "fp32": "DT_FLOAT", "int8": "DT_INT8"}
 TABLE_COLUMNS = ("message_bytes", "num_devices", "dtype", "topology_tier", "Duration(us)", "bandwidth_gbps")
 # The attributes that every collective's case has. An adopted row's may have more.
@@ -66,6 +68,6 @@ class Collective:
     def bandwidths_gb_s(self, duration_us: float) -> tuple[float, float]:
         """Algorithm and bus bandwidth as nccl-tests defines them: over the whole array, in decimal GB/s."""
         ranks = self.num_devices
-        whole = self.message_bytes * (ranks if self.op in ("all_gather", "reduce_scatter") else 1)
+        whole = self.message_bytes * (ranks if self.op in IN_SHARES else 1)
         algorithm = whole / duration_us / 1000
         return algorithm, algorithm * (2 if self.op == "all_reduce" else 1) * (ranks - 1) / ranks

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opledger.collectors.vendor_tests.tables import Hints, Timing, TimingTable, agreed, op_named, untagged
+from opledger.core.collective import IN_SHARES
 from opledger.core.errors import InputError
 from opledger.core.tensors import DTYPES, dtype_name
 
@@ -77,7 +78,7 @@ def _option(words: str, names: str) -> str:
 
 def _timing(number: int, line: str, complained: bool, op: str, ranks: int, dtype: str, reduction: str) -> Timing:
     size, item = int(line.partition("|")[0]), DTYPES[dtype].size if dtype in DTYPES else 1
-    shared = op in ("all_gather", "reduce_scatter")
+    shared = op in IN_SHARES
     message_bytes = item * math.ceil(size / item / (ranks if shared else 1))
     if not (row := _WHOLE_ROW.match(line)):
         return Timing(number, dtype, message_bytes, 0, "cut short: the line lacks some of its columns")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opledger.collectors.vendor_tests.tables import Hints, Timing, TimingTable, agreed, op_named, untagged
-from opledger.core.collective import KERNEL_TYPES
+from opledger.core.collective import IN_SHARES, KERNEL_TYPES
 from opledger.core.errors import InputError
 from opledger.core.tensors import DTYPES, dtype_name
 
@@ -185,7 +185,7 @@ def _is_wrong(line: _Line) -> bool:
 
 
 def _timing(line: _Line, op: str, ranks: int, run: _Run) -> Timing:
-    message_bytes = line.size // ranks if op in ("all_gather", "reduce_scatter") else line.size
+    message_bytes = line.size // ranks if op in IN_SHARES else line.size
     if not line.cells:
         return Timing(line.number, line.dtype, message_bytes, 0, "cut short: the line lacks some of its columns")
     time_us, algorithm = float(next(iter(line.cells.values()))), float(line.cells["algbw"])
