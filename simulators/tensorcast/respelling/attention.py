@@ -20,7 +20,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opledger.collectors.operators.builtin.attention.fused import KEY_ROPE
 from opledger.core.case import Case
@@ -42,7 +41,6 @@ _MOST_TOKENS = 2**24
 
 # The measured times of one kind of request: for each batch, the time at each KV length.
 _Lines = Mapping[int, Mapping[int, float]]
-_Times = NDArray[np.float64]
 
 
 class Family(NamedTuple):
