@@ -5,9 +5,11 @@ from types import SimpleNamespace
 from made_up import CPU, case, record, rows, timed
 
 from opledger.collectors.launch.attempt import Attempt
+from opledger.collectors.launch.hosts import Host, Slot
 from opledger.core.collective import Collective
 from opledger.core.hardware import grid_of
 from opledger.core.measurement import Provenance
+from opledger.core.topology import ClusterShape
 from opledger.tasks.config import Cluster, ClusterConfig, HistorySettings, Keep
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
@@ -50,11 +52,11 @@ def contents(directory):
 def start_run(store, *tokens):
     site = SimpleNamespace(
         target=ClusterConfig("test", Cluster(), Keep(), HistorySettings()),
-        shape=SimpleNamespace(stack=CPU, grid=(2,)),
+        shape=ClusterShape(CPU, (2,), frozenset({0, 1}), memory_bytes=2**30),
         provenance=Provenance(grid=(2,)),
         facts={"cache_bytes": 0},
         peak=None,
-        slots={},
+        slots={rank: Slot(Host("test", "python"), rank, f"core{rank}") for rank in (0, 1)},
         lost={},
     )
     return Run.create(store, site, Plan([], [PlannedCase(add(each)) for each in tokens]), already_measured=0)
