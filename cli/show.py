@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -103,13 +103,14 @@ def _print_diff(diff: "Diff", top: int) -> None:
             typical = "" if each.typical_change is None else f"{each.typical_change:+.1%}"
             rows.append([each.kernel, *counts, typical, *effect(each.effect_us)])
         print_table(["kernel", "compared", "slower", "faster", "added", "lost", "typical", *effect_column], rows)
-    if largest := diff.largest(top):
-        out.print()
+    for heading in ("slower", "faster"):
         rows = []
-        for kernel, row in largest:
+        for kernel, row in diff.ranked(heading == "slower")[:top]:
             figures = (f"{row.old_us:,.2f}", f"{row.new_us:,.2f}", f"{row.change:+.1%}", f"{row.noise:.0%}")
             rows.append([f"{kernel} {row.case}", *figures, *effect(row.effect_us)])
-        print_table(["largest changes", "old us", "new us", "change", "noise", *effect_column], rows)
+        if rows:
+            out.print()
+            print_table([heading, "old us", "new us", "change", "noise", *effect_column], rows)
     listed("lost", [f"{each.kernel} {case}" for each in diff.kernels for case in each.lost])
     listed("added", [f"{each.kernel} {case}" for each in diff.kernels for case in each.added])
     listed("mapping", [f"{change.key}: {change}" for change in diff.mapping])
@@ -123,6 +124,10 @@ def report(
         str | None, typer.Option(metavar="OLD", help=f"What to compare with. {_SIDE} Default: each stack's past.")
     ] = None,
     trace: TracesOption = None,
+    fail_on: Annotated[
+        Literal["error", "warning"] | None,
+        typer.Option(help="Exit with 1 if the verdict has an error, or also if it has a warning such as a slowdown."),
+    ] = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
@@ -136,7 +141,7 @@ def report(
         raise InputError(f"--output {output} is a directory; name a file, such as {output / 'report.html'}")
     opened = store_at(store)
     page = Page.of(opened, (), side_named(against, opened) if against else None, [read_trace(t) for t in trace or ()])
-    if not page.stacks:
+    if not page.stacks and not any(finding.check == "cluster" for finding in page.findings):
         raise InputError(f"{opened.location} holds no measurements; `opledger run` or `opledger import` adds some")
     page.write(output)
     if as_json:
@@ -144,3 +149,4 @@ def report(
         print_json({"ok": page.ok, "verdict": page.verdict, "report": str(output.absolute()), "findings": findings})
     else:
         out.print(f"{page.verdict}\nreport: {output.absolute()}")
+    raise typer.Exit(1 if fail_on and page.level in ("error", fail_on) else 0)

@@ -77,6 +77,10 @@ class Store:
         return self.root / "runs"
 
     @property
+    def nights(self) -> Path:
+        return self.root / "nights"
+
+    @property
     def snapshots(self) -> Path:
         return self.root / "snapshots"
 

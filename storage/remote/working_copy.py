@@ -1,4 +1,4 @@
-"""Keeping a directory's measurements, runs and rules in step with a bucket's."""
+"""Keeping a directory's measurements, runs, nights and rules in step with a bucket's."""
 
 import filecmp
 import json
@@ -20,7 +20,7 @@ from opledger.storage.store import WriteConflict
 log = logging.getLogger(__name__)
 
 # Sent in this order and listed in the reverse, so whoever sees a finished run also sees its rows and their rules.
-_AREAS = ("rules/", "measurements/", "runs/")
+_AREAS = ("rules/", "measurements/", "runs/", "nights/")
 _PLANS = ("plan.json", "reserve.json")
 
 
@@ -86,7 +86,7 @@ class WorkingCopy:
     def _waiting(self) -> list[list[str]]:
         """The names of the files to upload, in batches that must be sent in order."""
         state = cache(self._state)
-        rules, runs = ([name for name in self._walk(area) if self._changed(name)] for area in ("rules/", "runs/"))
+        rules, runs, nights = (list(filter(self._changed, self._walk(area))) for area in ("rules/", "runs/", "nights/"))
         # A run writes its ledger parts before it updates its manifest, so listing the parts second misses none that a
         # listed manifest counts. Parts are immutable: one that changed here is damaged, and is not sent again.
         parts = [name for name in self._walk("measurements/") if name not in self._synced]
@@ -94,7 +94,7 @@ class WorkingCopy:
         runs = [name for name in runs if not _is_bulky(name) or state(_run_of(name)) not in (None, "running")]
         manifests = [name for name in runs if name == f"{_run_of(name)}/manifest.json"]
         records = [name for name in runs if not _is_bulky(name) and name not in manifests]
-        return [rules, parts, records, manifests, list(filter(_is_bulky, runs))]
+        return [rules, parts, records, manifests, nights, list(filter(_is_bulky, runs))]
 
     def _state(self, run: str) -> str | None:
         with suppress(InputError):

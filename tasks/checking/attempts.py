@@ -89,7 +89,7 @@ def findings_of(measurement: Measurement, limits: Limits) -> Iterator[Finding]:
         severity: Severity = "error" if status in FAILURES else "info" if status == "untimed" else "warning"
         yield Finding(_CHECKS.get(status, status), severity, measurement.reason, place)
     elif status == "ok" and spread > limits.max_spread:
-        message = f"published with a spread of {spread:.0%}; a quieter machine would give a firmer number"
+        message = f"has a spread of {spread:.0%}; a quieter machine would give a firmer number"
         yield Finding("noise", "warning", message, place, f"at most {limits.max_spread:.0%}", f"{spread:.0%}")
 
 

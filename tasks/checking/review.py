@@ -309,15 +309,16 @@ def history_finding(measurement: Measurement, context: ReviewContext) -> Finding
     history = context.history_for(measurement.case.id, measurement, measurement.operator_version)
     place, reason, seen_us = str(measurement.case), measurement.reason, measurement.statistics.median_us
     if measurement.status == "suspect":
-        kept = "the old value stays published, and " if history else ""
+        kept = "the old value stays, and " if history else ""
         message = f"{reason}; {kept}`opledger accept {measurement.case.id}` publishes {format_us(seen_us)}"
         return Finding(
             "suspect", "warning", message, place, format_us(history.published_us) if history else "", format_us(seen_us)
         )
     if history and measurement.remark == "changed":
-        message = f"{seen_us / history.level_us - 1:+.0%}, {reason}"
+        direction = "slower" if seen_us > history.level_us else "faster"
+        message = f"{seen_us / history.level_us - 1:+.0%} {direction}, {reason}"
         return Finding("change", "warning", message, place, format_us(history.level_us), format_us(seen_us))
-    return Finding("neighbours", "info", f"{reason}; published, because it repeated", place, seen=format_us(seen_us))
+    return Finding("neighbours", "info", f"{reason}; kept, because it repeated", place, seen=format_us(seen_us))
 
 
 def _middle(timed: list[_Timed]) -> list[_Timed]:

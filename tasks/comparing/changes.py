@@ -110,10 +110,10 @@ def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequenc
         size, left = math.log(after_us / before_us), math.log(each["now_us"] / before_us)
         repeated = first["moment"][each["case"]] != each["moment"]
         if size and left / size > 0.5 and not (repeated and abs(size) <= math.log1p(MIN_CHANGE)):
-            case, run_id = timeline.case(each["case"]), timeline.moments[each["moment"]].id
-            shapes, case_id = str(case).removeprefix(f"{case.kernel_type} "), timeline.case_ids[each["case"]]
-            change = KernelChange(run_id, case_id, case.kernel_type, shapes, before_us, after_us, each["basis"])
-            kernels.append(with_effect(change, each["case"], ((step, step.us[start]) for step in steps)))
+            case, run_id = each["case"], timeline.moments[each["moment"]].id
+            names = timeline.case_ids[case], str(timeline.kernels[case]), timeline.shapes(case)
+            change = KernelChange(run_id, *names, before_us, after_us, each["basis"])
+            kernels.append(with_effect(change, case, ((step, step.us[start]) for step in steps)))
     return Changes(
         ranked(kernels),
         [StepChange(step.workload, step.name, *step.us[[start, end]].tolist()) for step in steps if step.us[end]],

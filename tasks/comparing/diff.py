@@ -47,8 +47,10 @@ class RowChange:
 
     `change` is a fraction of the old time. So is `noise`, the largest change in that direction that would not count.
     `effect_us` is the time that the change adds to the traces, or None without traces.
+    `position` is the row's place in the new table.
     """
 
+    position: int
     case: str
     old_us: float
     new_us: float
@@ -56,13 +58,16 @@ class RowChange:
     noise: float
     effect_us: float | None
 
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "position"}
+
 
 @dataclass(frozen=True)
 class KernelDiff:
     """How one kernel's table differs between two databases.
 
-    `changes` holds the rows that moved beyond their noise. `typical_change` is the geometric mean over all compared
-    rows, as a fraction of the old time.
+    `changes` holds the rows that moved beyond their noise. `typical_change` is the geometric mean over the compared
+    rows, as a fraction of the old time. It leaves out rows that are one and the same measurement in both.
     """
 
     kernel: str
@@ -110,9 +115,10 @@ class Diff:
     def differing(self) -> list[KernelDiff]:
         return [each for each in self.kernels if each.changes or each.added or each.lost]
 
-    def largest(self, count: int) -> list[tuple[str, RowChange]]:
-        changes = [(each.kernel, change) for each in self.kernels for change in each.changes[:count]]
-        return sorted(changes, key=lambda pair: _weight(pair[1].effect_us, pair[1].change), reverse=True)[:count]
+    def ranked(self, slower: bool) -> list[tuple[str, RowChange]]:
+        """The slowdowns or the speed-ups, each after its kernel, by their effect on the traces and then by size."""
+        changes = [(each.kernel, row) for each in self.kernels for row in each.changes if (row.change > 0) == slower]
+        return sorted(changes, key=lambda pair: _weight(pair[1].effect_us, pair[1].change), reverse=True)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -121,7 +127,7 @@ class Diff:
             **self.totals,
             "trace": self.trace and asdict(self.trace),
             "mapping": [asdict(change) for change in self.mapping],
-            "kernels": [vars(each) | {"changes": list(map(vars, each.changes))} for each in self.kernels],
+            "kernels": [vars(each) | {"changes": [row.to_json() for row in each.changes]} for each in self.kernels],
         }
 
 
@@ -175,8 +181,8 @@ def failures(diff: Diff, fail_above: float | None, fail_on_lost: bool) -> Iterat
 def matched_rows(old: Table, new: Table) -> pd.DataFrame:
     """Pairs the rows of two tables by their measured key.
 
-    The result has `position`, `latency_us` and `spread`, each with the suffixes `_old` and `_new`. Writers record
-    different attributes, and some record no outputs, so only the parts of the key that both tables have are compared.
+    The result has `position`, `latency_us`, `spread` and `run_id`, each with the suffixes `_old` and `_new`. Writers
+    record different attributes, and some no outputs, so only the parts of the key that both tables have are compared.
     """
     shared = old.attr_names & new.attr_names | {*old.needed, *new.needed}
     keys = [name for name in MEASURED_KEY if name != "outputs" or (any(old.outputs) and any(new.outputs))]
@@ -185,7 +191,7 @@ def matched_rows(old: Table, new: Table) -> pd.DataFrame:
         rows = table.rows.assign(position=np.arange(len(table.rows)))
         if table.attr_names != shared:
             rows["attrs"] = [to_json({name: attrs.get(name) for name in shared & set(attrs)}) for attrs in table.attrs]
-        return rows.drop_duplicates(keys)[[*keys, "position", "latency_us", "spread"]]
+        return rows.drop_duplicates(keys)[[*keys, "position", "latency_us", "spread", "run_id"]]
 
     return keyed(old).merge(keyed(new), on=keys, suffixes=("_old", "_new"))
 
@@ -209,16 +215,18 @@ def _kernel_diff(
     limits = np.where(steps > 0, noise, noise / (1 + noise))
     columns = (column[chosen].tolist() for column in (positions, before, after, limits, effects))
     changes = [
-        RowChange(new.label(position), old_us, new_us, new_us / old_us - 1, limit, None if launches is None else effect)
-        for position, old_us, new_us, limit, effect in zip(*columns, strict=True)
+        RowChange(at, new.label(at), old_us, new_us, new_us / old_us - 1, limit, None if launches is None else effect)
+        for at, old_us, new_us, limit, effect in zip(*columns, strict=True)
     ]
     slower = int((steps[significant] > 0).sum())
+    # A row that was not measured again says nothing of a change.
+    again = steps[((rows["run_id_old"] != rows["run_id_new"]) | (rows["run_id_new"] == "")).to_numpy() | (steps != 0)]
     difference = KernelDiff(
         kernel=kernel,
         compared=len(rows),
         slower=slower,
         faster=len(changes) - slower,
-        typical_change=math.expm1(steps.mean()) if len(rows) else None,
+        typical_change=math.expm1(again.sum() / max(len(again), 1)) if len(rows) else None,
         effect_us=None if launches is None else float(effects[significant].sum()),
         changes=changes,
         added=_others(new, positions),

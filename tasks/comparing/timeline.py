@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from opledger.core.measurement import SOURCES
 from opledger.core.method import METHOD_COLUMNS
 from opledger.core.stack import Stack
 from opledger.storage import ledger, methods
-from opledger.storage.columns import codes, distinct, flags
+from opledger.storage.columns import Flags, Integers, codes, distinct, flags
 from opledger.storage.latest import good, newest
 from opledger.storage.retractions import Retraction, is_retraction, standing, unretracted
 from opledger.storage.store import Store
@@ -83,7 +84,9 @@ class Timeline:
     """
 
     def __init__(self, store: Store, stack: Stack) -> None:
-        self.rows = _by_precedence(methods.publishable(store, stack))
+        rows = methods.publishable(store, stack)
+        self.rows, self.newest_run = _by_precedence(rows), rows["run_id"][-1].as_py() if len(rows) else None
+        self.kernels = pd.Categorical(self.rows["kernel_type"].to_numpy())
         self.case_ids = pd.Index(self.rows["case_id"].to_numpy())
         self.today_us: Floats = self.rows["median_us"].to_numpy()
         replay = _Replay(store, stack, self.case_ids)
@@ -91,6 +94,19 @@ class Timeline:
 
     def case(self, position: int) -> Case:
         return Case.from_json({name: self.rows[name][position].as_py() for name in CASE_COLUMNS})
+
+    def shapes(self, position: int) -> str:
+        """A case as text, without its kernel."""
+        case = self.case(position)
+        return str(case).removeprefix(f"{case.kernel_type} ")
+
+    def position(self, case_id: str) -> int | None:
+        return cast(int, self.case_ids.get_loc(case_id)) if case_id in self.case_ids else None
+
+    def moments_of(self, cases: Flags) -> Integers:
+        """The moments that gave one of some cases a time, or took it away."""
+        moment, case, *_ = self._columns
+        return np.flatnonzero(np.bincount(moment[cases[case]]))
 
     def total(self, weights: Floats, of: Callable[[Floats], Floats] = np.asarray) -> Floats:
         """After each moment, the sum over the cases of their weight times their time, or times a function `of` it."""
@@ -171,7 +187,7 @@ class _Replay:
         self._candidates.append(rows)
         if sum(map(len, self._candidates[1:])) > _FOLD_ROWS:
             self._candidates = [newest(self._candidates)]
-        if not _ways_of(rows) <= self._ways:
+        if not (len(self._now) and _ways_of(rows) <= self._ways):
             return self._choose()
         # Rows that are taken in a published way just replace their cases' times, unless a run beside theirs was later.
         cases = self._case_ids.get_indexer(pd.Index(rows["case_id"].to_numpy()))

@@ -10,6 +10,8 @@ from opledger.tasks.report.page import Page
 __all__ = ["write_report"]
 
 
-def write_report(store: Store, path: Path, findings: Sequence[Finding] = ()) -> None:
-    """`findings` are those that no run holds, such as a cluster that was down."""
-    Page.of(store, findings).write(path)
+def write_report(store: Store, path: Path, findings: Sequence[Finding] = ()) -> Page:
+    """`findings` are those of the present night that no run holds, such as a cluster that was down."""
+    page = Page.of(store, findings)
+    page.write(path)
+    return page

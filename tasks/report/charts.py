@@ -6,7 +6,10 @@ from typing import Literal, TypeVar
 
 T = TypeVar("T")
 
-Unit = Literal["count", "bytes", "us", "seconds", "date", "percent"]
+# On an axis of runs, a value is a position in the stack's timeline.
+Unit = Literal["count", "bytes", "us", "ratio", "run"]
+# A chart with more series than this shows one at a time.
+SHOWN_TOGETHER = 6
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Series:
-    """One line or set of points in a chart.
+    """One line or set of points in a chart. With the style `steps`, a value holds until the next.
 
-    `spread` is the width of a band around `y`, in percent of it. `old` is the earlier value at each point.
+    The further lists are empty, or say something of each point: its `spread` in percent, its `old` value, and its
+    own name in `labels`. `stale` has the positions of the points whose last measurement gave no new time.
     """
 
     name: str
@@ -28,19 +32,26 @@ class Series:
     y: Sequence[float | None]
     spread: Sequence[float | None] = ()
     old: Sequence[float | None] = ()
-    style: Literal["line", "dots", "limit"] = "line"
+    labels: Sequence[str] = ()
+    stale: Sequence[int] = ()
+    style: Literal["line", "steps", "dots", "limit"] = "line"
 
 
 @dataclass(frozen=True)
 class Chart:
-    """One chart. If `chosen` is set, only the series at that index is drawn, and the reader may pick another."""
+    """One chart. If `chosen` is set, only the series at that index is drawn, and the reader may pick another.
 
+    The page's address keeps that choice under `key`. On an axis of runs, those in `marked` get their events' marks.
+    """
+
+    key: str
     title: str
     x: Axis
     y: Axis
     series: list[Series] = field(default_factory=list)
     note: str = ""
     chosen: int | None = None
+    marked: Sequence[int] = ()
 
 
 def rounded(values: Iterable[float], digits: int = 4) -> list[float | None]:

@@ -11,17 +11,15 @@ import pandas as pd
 from opledger.core.collective import OPS, Collective
 from opledger.simulators.tensorcast.lookup.rows import label, outline
 from opledger.simulators.tensorcast.lookup.table import Table, is_count
-from opledger.storage.columns import Integers
-from opledger.tasks.comparing.diff import matched_rows
-from opledger.tasks.report.charts import Axis, Chart, Series, rounded, thinned
+from opledger.storage.columns import Flags, Integers
+from opledger.tasks.comparing.timeline import Floats
+from opledger.tasks.report.charts import SHOWN_TOGETHER, Axis, Chart, Series, rounded, thinned
+from opledger.tasks.report.formats import natural
 
 # The most curves in one chart. A table with more is sampled evenly, which bounds the page's size.
 MAX_CURVES = 1000
 # The most points on one curve. A longer curve is sampled evenly.
 MAX_POINTS = 400
-# A chart with more curves than this shows one at a time.
-_SHOWN_TOGETHER = 6
-_LATENCY = Axis("", "us")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,8 @@ def curves_of(table: Table) -> list[Curve]:
         taken, given = (tensors.partition("[")[0] for tensors in (inputs, table.outputs[position]))
         words += "" if given in ("", taken) else f" -> {given}"
         families[template + words].append([position, *sizes, *counts])
-    return [curve for template, rows in families.items() for curve in _split(template, np.array(rows), table)]
+    curves = (curve for template, rows in families.items() for curve in _split(template, np.array(rows), table))
+    return sorted(curves, key=lambda curve: natural(curve.name))
 
 
 def _outline_attrs(table: Table, attrs: Mapping[str, Any], names: list[str]) -> tuple[str, list[int]]:
@@ -94,46 +93,54 @@ def _split(template: str, rows: Integers, table: Table) -> Iterator[Curve]:
         yield Curve(label(template.format(*cells), {}), rows[ordered, axes[0] + 1], positions[ordered])
 
 
-def charts_of(table: Table, curves: list[Curve], old: Table | None) -> list[Chart]:
+def drawn_curves(curves: list[Curve]) -> list[Curve]:
+    """The curves that get a line, in the order of their chart's series."""
+    return thinned([curve for curve in curves if len(curve.sizes) > 1], MAX_CURVES)
+
+
+def charts_of(table: Table, curves: list[Curve], old_us: Floats, stale: Flags) -> list[Chart]:
     """Builds a table's latency chart and, for a collective, its bus bandwidth chart.
 
-    A chart that shows one curve at a time opens on the curve that differs most from the `old` table.
+    `old_us` has each row's earlier time, or NaN. A chart that shows one curve at a time opens on the one that moved
+    most from those.
     """
-    lines = [curve for curve in curves if len(curve.sizes) > 1]
-    if not lines:
-        return []
     latency, spread = (table.rows[name].to_numpy() for name in ("latency_us", "spread"))
-    before = np.full(len(latency), np.nan)
-    if old:
-        matched = matched_rows(old, table)
-        before[matched["position_new"]] = matched["latency_us_old"]
     series, drawn = [], []
-    for curve in thinned(lines, MAX_CURVES):
+    for curve in drawn_curves(curves):
         points = thinned(range(len(curve.sizes)), MAX_POINTS)
         at = curve.positions[points]
-        spreads = rounded((100 * spread[at]).tolist(), 2) if np.isfinite(spread[at]).any() else []
-        earlier = rounded(before[at].tolist()) if (np.abs(before[at] - latency[at]) > 0).any() else []
-        name = curve.name.replace("message_bytes=x ", "")
-        series.append(Series(name, curve.sizes[points].tolist(), rounded(latency[at].tolist()), spreads, earlier))
+        series.append(
+            Series(
+                curve.name.replace("message_bytes=x ", ""),
+                curve.sizes[points].tolist(),
+                rounded(latency[at].tolist()),
+                spread=rounded((100 * spread[at]).tolist(), 2) if np.isfinite(spread[at]).any() else [],
+                old=rounded(old_us[at].tolist()) if (np.abs(old_us[at] - latency[at]) > 0).any() else [],
+                stale=np.flatnonzero(stale[at]).tolist(),
+            )
+        )
         drawn.append(at)
-    shown, whole = sum(map(len, drawn)), sum(len(curve.sizes) for curve in lines)
+    if not series:
+        return []
+    shown, whole = sum(map(len, drawn)), sum(len(curve.sizes) for curve in curves if len(curve.sizes) > 1)
     note = f"An even sample: {shown:,} of {whole:,} rows." if shown < whole else ""
-    x = Axis("message size", "bytes") if table.kernel in OPS else Axis("x")
-    moved = np.nan_to_num(np.abs(np.log(latency / before)))
-    chosen = max(range(len(drawn)), key=lambda at: (moved[drawn[at]].mean(), len(drawn[at]), latency[drawn[at]].max()))
-    title = OPS.get(table.kernel, table.kernel)
-    chart = Chart(title, x, _LATENCY, series, note, chosen if len(series) > _SHOWN_TOGETHER else None)
+    x = Axis("message size", "bytes") if table.kernel in OPS else Axis("size x")
+    moved = np.nan_to_num(np.abs(np.log(latency / old_us)))
+    most = max(range(len(drawn)), key=lambda at: (moved[drawn[at]].mean(), len(drawn[at]), latency[drawn[at]].max()))
+    chosen = most if len(series) > SHOWN_TOGETHER else None
+    chart = Chart("curve", "Time by size", x, Axis("time", "us"), series, note, chosen)
     if table.kernel not in OPS:
         return [chart]
 
-    def rates(at: Integers, times: np.ndarray) -> list[float | None]:
+    def rates(at: Integers, times: Floats) -> list[float | None]:
         return rounded(bus_gb_s(table, position, times[position]) for position in at.tolist())
 
     bandwidths = [
-        replace(each, y=rates(at, latency), old=each.old and rates(at, before))
+        replace(each, y=rates(at, latency), old=each.old and rates(at, old_us))
         for each, at in zip(series, drawn, strict=True)
     ]
-    return [chart, replace(chart, title=f"{chart.title}: bus bandwidth", y=Axis("GB/s", log=False), series=bandwidths)]
+    y = Axis("GB/s", log=False)
+    return [chart, replace(chart, key="bandwidth", title="Bus bandwidth", y=y, series=bandwidths)]
 
 
 def bus_gb_s(table: Table, position: int, latency_us: float) -> float:

@@ -1,173 +1,173 @@
-"""All that the page says about one stack."""
+"""All that the page shows of one stack."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from opledger.core.finding import Finding, Severity
+from opledger.core.finding import Finding
 from opledger.core.hardware import Peak, declared_peak
+from opledger.core.measurement import FAILURES
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
-from opledger.simulators.tensorcast.pricing import priced_calls
 from opledger.simulators.tensorcast.traces import Trace
-from opledger.storage.methods import publishable
+from opledger.storage import reference_steps
 from opledger.storage.store import Store
-from opledger.tasks.comparing.diff import Diff, compare
-from opledger.tasks.report.baseline import Baseline
-from opledger.tasks.report.curves import charts_of, curves_of
-from opledger.tasks.report.failures import failure_groups
-from opledger.tasks.report.history import PastRun, history_charts
+from opledger.tasks.comparing.changes import KernelChange, PricedStep, changes_at
+from opledger.tasks.comparing.timeline import Timeline
+from opledger.tasks.report.comparison import Baseline, Comparison
+from opledger.tasks.report.formats import anchor, natural
+from opledger.tasks.report.history import History
+from opledger.tasks.report.kernels import KernelView
+from opledger.tasks.report.rows import cases_behind
+from opledger.tasks.report.runs import ONE_NIGHT, PastRun, Unsettled, newest_start, unsettled_cases
 from opledger.tasks.report.throughput import best_rates, rates_of, roofline
+from opledger.tasks.report.workloads import StepView, kernel_times, traced_step, validated_name
 
-
-@dataclass(frozen=True)
-class KernelCoverage:
-    """One kernel's line in the coverage table: its rows, their median spread, and its statuses in the last run."""
-
-    kernel: str
-    rows: int
-    spread: float | None
-    oldest: datetime | None
-    statuses: Counter[str]
-
-
-@dataclass(frozen=True)
-class LoneRow:
-    kernel: str
-    case: str
-    latency_us: float
-    spread: float | None
+# What became of a case, by its status. A good one is "published" or "in no table", and any other is "not timed".
+_OUTCOMES = {"noisy": "held back", "suspect": "held back", **dict.fromkeys(FAILURES, "failed")}
 
 
 class StackReport:
-    """The figures, charts and findings of one stack. `published` is None if the current snapshot lacks the stack."""
+    """The figures and charts of one stack. `published` is None if the current snapshot lacks the stack.
+
+    `tonight` are its measuring runs in the store's latest night, whose last began at `newest`. If it has none, its
+    `changes` are those of its own last night.
+    """
 
     def __init__(
         self,
         store: Store,
         stack: Stack,
         runs: list[PastRun],
+        newest: datetime,
         published: Tables | None,
         baseline: Baseline | None,
         traces: Sequence[Trace],
     ) -> None:
-        self.stack, self.runs, self.published, self.baseline = stack, runs, published, baseline
-        self._latest = publishable(store, stack)
-        self._tables = [published[kernel] for kernel in sorted(published.paths)] if published else []
-        self.rows = sum(len(table.rows) for table in self._tables)
-        self.last_run = next((run for run in reversed(runs) if run.manifest.get("kind") != "validation"), None)
-        old = Tables(baseline.directory) if baseline else None
-        self.diff = compare(old, published, (baseline.name, str(stack)), traces) if baseline and published else None
-        self.calls = priced_calls(published, traces) if published and traces else []
-        self.charts, self.lone_rows = [], []
-        for table in self._tables:
-            curves = curves_of(table)
-            self.charts += charts_of(table, curves, old[table.kernel] if old and table.kernel in old.paths else None)
-            spreads = table.rows["spread"].tolist()
-            self.lone_rows += [
-                LoneRow(table.kernel, table.label(at), table.latency_us[at], _known(spreads[at]))
-                for at in (int(curve.positions[0]) for curve in curves if len(curve.positions) == 1)
-            ]
+        self.id, self.stack, self.runs, self.published = anchor(stack), stack, runs, published
+        self.tonight = [run for run in runs if run.kind == "run" and newest - run.started < ONE_NIGHT]
+        self.last_run = next((run for run in reversed(runs) if run.kind != "validation"), None)
+        self.unsettled = list(unsettled_cases(runs))
+        self.timeline = timeline = Timeline(store, stack)
+        self.history = History(timeline)
+        self._tables = [published[kernel] for kernel in published.paths] if published else []
+        self._behind = cases_behind(self._tables, timeline)
+        # Which of the timeline's cases have a row in a table.
+        self.in_tables = np.isin(np.arange(len(timeline.case_ids)), np.concatenate([[-1], *self._behind.values()]))
+        self.rows = sum(map(len, self._behind.values()))
+
+        given = [traced_step(trace, published, timeline, self._behind) for trace in traces] if published else []
+        kept = [each for each in reference_steps.read(store, stack) if each.workload not in {g.workload for g in given}]
+        steps = [PricedStep(step, timeline) for step in (*given, *kept)]
+        last = newest if self.tonight else newest_start(runs) or (runs[-1].started if runs else newest)
+        night = [at for at, each in enumerate(timeline.moments) if last - each.at < ONE_NIGHT and not each.earlier]
+        self.night_moves = timeline.moves[timeline.moves["moment"].isin(night)]
+        self.changes = changes_at(timeline, steps, night)
+        self.comparison = None
+        if baseline and published:
+            self.comparison = Comparison(baseline, str(stack), published, timeline, self._behind, steps)
+
+        self.steps = [self._step_view(step) for step in steps]
+        self.kernels = self._kernel_views()
+        current = {name: kernel.current for name, kernel in self.kernels.items()}
+        self.charts = list(filter(None, [self.history.steps_chart(steps), self.history.kernels_chart(current)]))
         declared = (run.manifest["limits"]["peak"] for run in reversed(runs) if "limits" in run.manifest)
         self.peak = Peak(**peak) if (peak := next(declared, None)) else declared_peak(stack.device)
-        rates = rates_of(self._latest)
-        self.best, self.roofline = best_rates(rates, self._tables), roofline(rates, self.peak)
-        self.history = history_charts(runs, self._latest)
-        self.failures = failure_groups(runs, self._latest)
+        rates = rates_of(timeline, self.in_tables)
+        self.best, self.roofline = best_rates(rates, timeline, self._tables), roofline(rates, timeline, self.peak)
+        # The page fills this in, from the nights' own findings.
+        self.failed_clusters: list[Finding] = []
 
-    @cached_property
-    def coverage(self) -> list[KernelCoverage]:
-        statuses: dict[str, Counter[str]] = defaultdict(Counter)
-        if self.last_run and self.last_run.rows:
-            counted = self.last_run.rows.group_by(["kernel_type", "status"]).aggregate([([], "count_all")])
-            for each in counted.to_pylist():
-                statuses[each["kernel_type"]][each["status"]] = each["count_all"]
-        dates = self._latest.group_by("kernel_type").aggregate([("measured_at", "min")])
-        oldest = dict(zip(dates["kernel_type"].to_pylist(), dates["measured_at_min"].to_pandas(), strict=True))
-        tables = {table.kernel: table.rows["spread"] for table in self._tables}
-        return [
-            KernelCoverage(
-                kernel,
-                len(tables.get(kernel, ())),
-                _known(tables[kernel].median()) if kernel in tables and tables[kernel].count() else None,
-                oldest.get(kernel),
-                statuses[kernel],
-            )
-            for kernel in sorted({*tables, *statuses})
-        ]
+    def _step_view(self, step: PricedStep) -> StepView:
+        moved = self.night_moves[self.night_moves["before_us"].notna()]
+        ratios = (each.ratio for each in self.changes.steps if (each.workload, each.step) == (step.workload, step.name))
+        changed = self.timeline.case_ids.isin([each.case_id for each in self.changes.kernels])
+        return StepView(
+            id=anchor(self.stack, "step", step),
+            step=step,
+            ratio=next(ratios, None) if step.launches[moved["case"]].any() else None,
+            judged=bool(step.launches[changed].any()),
+            kernels=kernel_times(step, self.timeline),
+            history=self.history.steps_chart([step]),
+            engine=self.engine_errors.get(validated_name(step.workload), {}),
+        )
+
+    def _kernel_views(self) -> dict[str, KernelView]:
+        unsettled: dict[str, list[Unsettled]] = defaultdict(list)
+        for each in self.unsettled:
+            unsettled[each.case.kernel_type].append(each)
+        views = {}
+        for name in sorted({*self._behind, *self.timeline.kernels.categories, *unsettled}, key=natural):
+            own = anchor(self.stack, "kernel", name)
+            views[name] = KernelView(own, name, self.timeline, self.history, self.night_moves, unsettled[name])
+        for table in self._tables:
+            old_us = self.comparison.old_us.get(table.kernel) if self.comparison else None
+            views[table.kernel].add_table(table, self._behind[table.kernel], old_us)
+        return views
+
+    @property
+    def compared(self) -> list[tuple["StackReport", KernelChange]]:
+        """The comparison's changes, in the form of the page's."""
+        return [(self, change) for change in self.comparison.changes] if self.comparison else []
 
     @property
     def engine_errors(self) -> dict[str, dict[str, Any]]:
         """Each model's error against the real engine, as the snapshot states it."""
         return dict(self.published.mapping.get("engine_validation", {})) if self.published else {}
 
-    @cached_property
-    def operators(self) -> dict[str, bool]:
-        """For each simulator operator that needs a table, whether there is one."""
+    @property
+    def only_validated(self) -> list[str]:
+        """The models that have an error against the engine, and no reference step."""
+        known = {validated_name(each.step.workload) for each in self.steps}
+        return [name for name in self.engine_errors if name not in known]
+
+    @property
+    def operators_without_table(self) -> list[str]:
         entries = queried_entries(self.published.mapping) if self.published else {}
-        having = {table.kernel for table in self._tables if len(table.rows)}
-        return {op: not having.isdisjoint(kernels_of(entry)) for op, entry in entries.items() if kernels_of(entry)}
+        having = {kernel for kernel, rows in self._behind.items() if len(rows)}
+        return [op for op, entry in entries.items() if kernels_of(entry) and having.isdisjoint(kernels_of(entry))]
+
+    @property
+    def outcomes(self) -> Counter[str]:
+        """What became of tonight's cases. One that several runs measured counts once, by the last."""
+        if not self.tonight:
+            return Counter()
+        runs = [run for run in self.runs if run.id >= self.tonight[0].id and run.kind in ("run", "accept")]
+        rows = pa.concat_tables(run.rows for run in runs).to_pydict()
+        statuses = dict(zip(rows["case_id"], rows["status"], strict=True))
+        new = pc.is_in(self.timeline.rows["run_id"], pa.array([run.id for run in runs])).to_numpy()
+        published = set(self.timeline.case_ids[self.in_tables & new])
+        return Counter(
+            _OUTCOMES.get(status, "not timed")
+            if status != "ok"
+            else "published"
+            if case in published
+            else "in no table"
+            for case, status in statuses.items()
+        )
+
+    def published_us(self, case_id: str) -> float | None:
+        """The case's time, if a table has it."""
+        case = self.timeline.position(case_id)
+        return float(self.timeline.today_us[case]) if case is not None and self.in_tables[case] else None
+
+    def link(self, finding: Finding) -> str:
+        """The address at which the page says more of a finding, or an empty one."""
+        sections = {"diff": "comparison", "mapping": "comparison", "engine-error": "engine" * bool(self.engine_errors)}
+        if section := sections.get(finding.check):
+            return f"#{self.id}/{section}"
+        if step := next((each for each in self.steps if str(each.step) == finding.place), None):
+            return f"#{step.id}"
+        name = finding.place.removeprefix(f"{self.stack}/").partition(" ")[0].removesuffix(".csv")
+        return self.kernels[name].link(self._case_ids.get(finding.place, "")) if name in self.kernels else ""
 
     @cached_property
-    def unanswered(self) -> list[tuple[str, float]]:
-        """The traces' operators that lack a time, each with its share of their time."""
-        shares: dict[str, float] = defaultdict(float)
-        for call in self.calls:
-            if call.launches is None:
-                shares[call.op] += call.share
-        return sorted(shares.items(), key=lambda pair: -pair[1])
-
-    def findings(self, reported_runs: Sequence[str], tonight: Sequence[str]) -> Iterator[Finding]:
-        """The findings that no single run can make. Those of `reported_runs` are on the page already."""
-        if len(self._latest):
-            made_from = self.published.mapping.get("provenance", {}).get("newest_run") if self.published else None
-            if made_from != self._latest["run_id"][-1].as_py():
-                message = "its newest measurements are not in the current snapshot; `opledger publish` adds them"
-                yield Finding("unpublished", "warning", message)
-        earlier = (each for each in self.failures if each.run_id not in reported_runs)
-        if standing := [each for each in earlier if each.failed or each.status == "suspect"]:
-            count, example = sum(each.count for each in standing), f"{standing[0].kernel}: {standing[0].reason}"
-            severity: Severity = (
-                "error" if any(each.failed and each.run_id in tonight for each in standing) else "warning"
-            )
-            yield Finding("standing", severity, f"cases still failed or suspect: {count:,}, such as {example}")
-        for model, result in self.engine_errors.items():
-            if result.get("guessed") or result["worst_error"] > result["tolerance"]:
-                message = f"the worst step is {result['worst_error']:.1%} off, and {result['tolerance']:.0%} is allowed"
-                message += "".join(f"; the prediction lacks {op}" for op in result.get("guessed", ()))
-                yield Finding("engine-error", "warning" if result["measured_since"] else "error", message, model)
-        if self.unanswered:
-            share = sum(share for _, share in self.unanswered)
-            message = f"{share:.1%} of the traces' time has no answer, most of it in {self.unanswered[0][0]}"
-            yield Finding("coverage", "warning", message)
-        if self.diff and self.baseline:
-            replaced_at, last = self.baseline.replaced_at, self.last_run
-            if replaced_at is None:
-                yield from _diff_findings(self.diff, "warning")
-            elif last and last.id in reported_runs and replaced_at >= last.started:
-                # A run judges each value against its whole history, and has warned of the changes that it confirmed.
-                # It cannot do so for values that were measured in another way before.
-                yield from _diff_findings(
-                    self.diff, "warning" if "changed" in last.manifest.get("needs", ()) else "info"
-                )
-
-
-def _diff_findings(diff: Diff, severity_of_changes: Severity) -> Iterator[Finding]:
-    totals = diff.totals
-    if moved := ", ".join(f"{totals[name]:,} {name}" for name in ("slower", "faster", "lost") if totals[name]):
-        yield Finding(
-            "diff", "warning" if totals["lost"] else severity_of_changes, f"rows: {moved}, against {diff.old}"
-        )
-    if diff.mapping:
-        keys = ", ".join(change.key for change in diff.mapping[:3])
-        yield Finding("mapping", "warning", f"entries changed: {len(diff.mapping)}, such as {keys}")
-
-
-def _known(value: float) -> float | None:
-    return None if pd.isna(value) else float(value)
+    def _case_ids(self) -> dict[str, str]:
+        return {str(each.case): each.case_id for each in self.unsettled}
