@@ -24,6 +24,7 @@ from opledger.tasks.nightly.setup import (
     Setup,
     audit_collection,
     current_snapshot,
+    keep_findings,
     open_store,
     read_collection,
     write_night_report,
@@ -132,6 +133,7 @@ def _announce(client: SyncPrefectClient, setup: Setup | None, night: Night) -> N
     if setup:
         announce_night(setup, night, runtime.deployment.name or MANUAL)
         client.update_flow_run_labels(UUID(runtime.flow_run.id), {ANNOUNCED_LABEL: True})
+    keep_findings(night.store, night.own_findings)
     create_markdown_artifact(night.summary_page(), "opledger-summary", "What became of each cluster")
     create_markdown_artifact(night.findings_page(), "opledger-findings", "Errors and warnings")
     create_markdown_artifact(night.database_page(), "opledger-database", f"Snapshot: {night.snapshot or 'none'}")

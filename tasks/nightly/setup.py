@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from opledger.collectors.launch.hosts import HostError
-from opledger.core.errors import InputError
+from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.stack import Stack, is_safe_name
 from opledger.documents.paths import state_directory, user_path
@@ -22,7 +22,7 @@ from opledger.storage.runs import RunDirectory, manifests
 from opledger.storage.store import Store, StoreUnreachable
 from opledger.tasks.config import Configuration, is_suite_path
 from opledger.tasks.nightly.summary import Collection
-from opledger.tasks.report import write_report
+from opledger.tasks.report import nights, write_report
 from opledger.tasks.running.audit import audit_configured, measured_layouts
 from opledger.tasks.running.request import Request
 from opledger.tasks.running.run import interrupted_runs
@@ -175,6 +175,15 @@ def audit_collection(setup: Setup, store: Store, collection: Collection) -> Coll
 
 def current_snapshot(store: Store) -> str | None:
     return snapshots.current(store)
+
+
+def keep_findings(location: str, findings: Sequence[Finding]) -> None:
+    """Leaves a night's own findings in the store, for later reports. The store may be what failed."""
+    try:
+        if location and findings:
+            nights.keep(store_at(location), findings)
+    except (OpledgerError, OSError) as error:
+        log.warning("later reports will lack this night's failures: %s", error)
 
 
 def write_night_report(setup: Setup, store: Store, findings: Sequence[Finding]) -> Path:

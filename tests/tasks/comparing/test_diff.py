@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -68,6 +69,18 @@ def test_the_text_names_the_changes_and_the_lost_rows(store, opledger):
     printed = " ".join(opledger("diff", "current", "previous", "--store", store).out.split())
     assert "5 compared, 1 slower, 2 faster, 0 added, 1 lost" in printed
     assert "-50.0%" in printed and f"lost: MatMulV2 {inputs(256)}" in printed
+
+
+def test_the_text_ranks_slowdowns_by_themselves(store, opledger):
+    printed = opledger("diff", "--store", store, "--top", 1).out
+    assert re.search(r"slower +old us.*\+\d.*faster +old us.* -\d", printed, re.DOTALL)
+
+
+def test_a_row_that_was_not_measured_again_is_no_part_of_the_typical_change(tmp_path, opledger):
+    night(tmp_path, product(64, 10.0), product(128, 20.0), product(256, 40.0))
+    night(tmp_path, product(64, 50.0), product(128, 100.0))
+    [kernel] = opledger("diff", "--store", tmp_path, "--json").json["diffs"][0]["kernels"]
+    assert (kernel["compared"], kernel["typical_change"]) == (3, pytest.approx(4))
 
 
 def test_a_trace_orders_changes_by_their_effect(store, opledger, tmp_path):

@@ -9,7 +9,7 @@ from made_up import CPU
 from pretend import Cluster, sweep
 
 from opledger.storage.store import Store
-from opledger.tasks.report.history import past_runs
+from opledger.tasks.report.runs import past_runs
 from opledger.tasks.running import measure
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.request import Request
