@@ -17,6 +17,8 @@ from opledger.storage.runs import RunDirectory
 from opledger.storage.store import WriteConflict
 from opledger.tasks.config import Keep
 from opledger.tasks.publishing.publish import publish
+from opledger.tasks.report import nights
+from opledger.tasks.report.page import Page
 from opledger.tasks.running.run import interrupted_runs
 
 pytestmark = pytest.mark.services
@@ -50,6 +52,14 @@ def test_the_bucket_has_the_layout_of_a_directory(machine, objects, s3_store, s3
     assert objects.under("database") == contents(a.database) == contents(machine("b").database)
     options = {"endpoint_url": s3_server.endpoint, "skip_instance_cache": True}
     assert sorted(pd.read_parquet(f"{s3_store}/measurements", storage_options=options).median_us) == [1.0, 50.0]
+
+
+def test_a_nights_failed_cluster_is_in_another_machines_report(machine):
+    a = machine("a")
+    measure_and_publish(a, {1: 1.0})
+    nights.keep(a, [Finding("cluster", "error", "no host answers", f"lab ({CPU})")])
+    [report] = Page.of(machine("b"), ()).stacks
+    assert [each.place for each in report.failed_clusters] == [f"lab ({CPU})"]
 
 
 def test_concurrent_runs_and_publishers_lose_no_row(machine, objects):

@@ -1,11 +1,17 @@
 from dataclasses import replace
 
 import pytest
-from made_up import A3
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import A3, record
 from pages import Nights
 from published import inputs, product
 
+from opledger.storage import retractions
+from opledger.storage.location import store_at
+from opledger.storage.methods import publishable
 from opledger.tasks.comparing.changes import Changes, changes_in
+from opledger.tasks.comparing.timeline import Timeline
 
 NEWER = replace(A3, version="vllm0.15.0_torch2.9.0_cann9.0")
 
@@ -84,3 +90,24 @@ def test_an_upgrade_is_set_against_the_clusters_stack_before(nights):
 
 def test_another_clusters_stack_is_no_upgrade(nights):
     assert told(nights, nights.run(0, product(64, 30.0), stack=NEWER, cluster="other"), stack=NEWER) == []
+
+
+RUNS = st.tuples(st.sets(st.integers(1, 4), min_size=1), st.sampled_from(["cold", "hot"]), st.sampled_from("ab"))
+
+
+@settings(max_examples=10)
+@given(st.lists(RUNS | st.integers(0, 9), min_size=3, max_size=7))
+def test_the_timeline_has_what_a_publication_would_have_chosen_each_time(tmp_path_factory, happenings):
+    """A happening is a run of some sizes with a cache state on a cluster, or the retraction of an earlier run."""
+    store, runs, chosen = store_at(tmp_path_factory.mktemp("timeline")), [], []
+    for at, each in enumerate([({1, 2}, "cold", "a"), *happenings], 1):
+        if isinstance(each, int):
+            retractions.append(store, A3, retractions.Retraction(runs[each % len(runs)], "wrong"))
+        else:
+            rows = (product(64 * m, 10.0 * at + m, cache=each[1]) for m in each[0])
+            runs.append(record(store, A3, *rows, cluster=each[2]))
+        chosen.append(publishable(store, A3).select(["case_id", "median_us"]).to_pylist())
+    timeline = Timeline(store, A3)
+    for at, rows in enumerate(chosen):
+        for row in (row for row in rows if row["case_id"] in timeline.case_ids):
+            assert timeline.total(1.0 * (timeline.case_ids == row["case_id"]))[at] == row["median_us"]

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from made_up import A3, timed
@@ -154,7 +155,7 @@ def test_every_view_fits_the_screen_and_can_be_read(reader, page, screen, theme)
         for key in (chart.get_attribute("data-key") for chart in reader.all(".chart")):
             labels, heights = (reader.boxes(f".chart[data-key={key}] text.{axis}") for axis in "xy")
             assert len(labels) > 1 and len(heights) > 1
-            assert all(left["right"] < right["left"] for left, right in zip(labels, labels[1:], strict=False))
+            assert all(left["right"] < right["left"] for left, right in pairwise(labels))
         card = reader.one(".chart").value_of_css_property("background-color")
         assert (contrast(card, "rgb(0, 0, 0)") < 2) == (theme == "dark")
         colours = (

@@ -65,7 +65,7 @@ class Ledger:
 def written(tmp_path_factory):
     nights = Nights(tmp_path_factory.mktemp("figures"))
     collectives = (all_reduce(1024, 20.0), all_reduce(4096, 31.0), all_reduce(1024, 22.0, dtype="fp32"))
-    nights.run(6, matmul(64, 10.0), matmul(128, 19.0), matmul(256, 41.0), norm(16, 5.0), norm(32, 7.0), *collectives)
+    nights.run(6, matmul(64, 10.0), matmul(128, 19.0), matmul(256, 141.0), norm(16, 5.0), norm(32, 7.0), *collectives)
     nights.run(5, matmul(64, 10.3), norm(64, 12.0, spread=0.38))
     bad = nights.run(4, matmul(128, 60.0, remark="changed"), norm(16, 5.1))
     retraction = nights.retract(3, bad)
@@ -235,7 +235,7 @@ def test_both_rates_of_a_kernel_are_those_of_one_row(page, ledger):
     )
     products, norms = ledger.of("MatMulV2", rows), ledger.of("RmsNorm", rows)
     best = products.loc[products["ops"].idxmax()]
-    assert best["moved"] != products["moved"].max() or best["size"] == 256
+    assert best["moved"] != products["moved"].max()
     assert [row[1:] for row in page.rows("throughput")] == [
         close([best["ops"], best["moved"]]),
         close(["", norms["moved"].max()]),
@@ -261,8 +261,8 @@ def test_each_runs_device_time_and_cases(page, ledger):
 
 
 def test_no_table_or_chart_escapes_these_tests_and_each_cell_reads_as_its_figure(written):
-    checked = """workloads figures parts missing unanswered engine-1 slower faster compared-slower compared-faster kernels
-    events unsettled lone throughput runs step typical case curve bandwidth roofline"""
+    checked = """workloads figures parts missing unanswered engine-1 slower faster compared-slower compared-faster
+    kernels events unsettled lone throughput runs step typical case curve bandwidth roofline"""
     units = {"µs": 1, "ms": 1e3, "s": 1e6, "%": 0.01, "": 1}
     for page in written[:2]:
         keys = {each.get("data-key") for each in page.tree.iterfind(".//*[@data-key]")}
