@@ -310,6 +310,6 @@ def test_clusters_that_are_away_are_named_and_keep_their_database_while_another_
     assert event["event"] == "opledger.night.failed"
     assert event["payload"]["failed_clusters"] == ["beta", "slow", "undeployed"]
     assert "no worker" in team.artifacts(night)["opledger-findings"]
-    later = Page.of(store_at(team.store), ())
-    assert {each.place for each in later.findings if each.check == "cluster"} >= {f"beta ({BETA})", "slow"}
+    later = json.loads(team.call(*COMMAND, "report", "--store", team.store, "--json"))["findings"]
+    assert {each["place"] for each in later if each["check"] == "cluster"} >= {f"beta ({BETA})", "undeployed"}
     team.http.delete(f"/deployments/{slow['id']}")
