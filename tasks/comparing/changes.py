@@ -15,7 +15,7 @@ from opledger.storage import reference_steps
 from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
 from opledger.tasks.comparing.diff import MIN_CHANGE
-from opledger.tasks.comparing.timeline import Floats, Timeline
+from opledger.tasks.comparing.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class PricedStep:
         cases = timeline.case_ids.get_indexer(pd.Index([call.case.id for call in step.calls]))
         self.missing = [call for call, case in zip(step.calls, cases, strict=True) if case < 0]
         counts = np.array([call.launches for call in step.calls])
-        self.launches: Floats = np.bincount(cases[cases >= 0], counts[cases >= 0], len(timeline.case_ids)) * 1.0
+        self.launches = np.bincount(cases[cases >= 0], counts[cases >= 0], len(timeline.case_ids)).astype(np.float64)
         self.us = timeline.total(self.launches)
         # The simulator's estimate of the whole step. Calls that cost nothing are in neither part.
         self.whole = math.fsum([*(call.share for call in step.calls), *step.unanswered.values()]) or 1.0
@@ -104,7 +104,7 @@ def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequenc
     first, last = (counting.drop_duplicates("case", keep=keep).set_index("case") for keep in ("first", "last"))
     since = timeline.moves[timeline.moves["moment"].between(moments[0], end)]
     now_us = since.drop_duplicates("case", keep="last").set_index("case")["after_us"]
-    merged = last.assign(before_us=first["before_us"], now_us=now_us).reset_index()
+    merged = last.assign(before_us=first["before_us"], now_us=now_us.reindex(last.index)).reset_index()
     for each in merged.to_dict("records"):
         before_us, after_us = each["before_us"], each["after_us"]
         size, left = math.log(after_us / before_us), math.log(each["now_us"] / before_us)
@@ -126,7 +126,8 @@ def significant(moves: pd.DataFrame) -> pd.DataFrame:
     moves = moves[moves["basis"] != ""]
     size = np.abs(np.log(moves["after_us"] / moves["before_us"]))
     judged = moves["basis"].isin(["confirmed", "accepted"])
-    return moves[judged | (size > np.log1p(np.maximum(MIN_CHANGE, moves["noise"])))]
+    beyond_noise = np.asarray(size > np.log1p(np.maximum(MIN_CHANGE, moves["noise"])), bool)
+    return moves[judged | beyond_noise]
 
 
 def with_effect(change: KernelChange, case: int, steps: Iterable[tuple[PricedStep, float]]) -> KernelChange:

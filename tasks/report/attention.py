@@ -132,7 +132,7 @@ def _noise(report: StackReport) -> Iterator[Finding]:
     by_run = {run.id: run.manifest.get("limits", {}).get("max_spread", np.inf) for run in report.runs}
     limits = np.array([by_run.get(run_id, np.inf) for run_id in rows["run_id"].to_pylist()])
     spreads = rows["spread"].fill_null(0).to_numpy()
-    for case in sorted(np.flatnonzero(report.in_tables & (spreads > limits)), key=lambda case: -spreads[case]):
+    for case in sorted(np.flatnonzero(report.in_tables & (spreads > limits)).tolist(), key=lambda case: -spreads[case]):
         seen, place = f"{spreads[case]:.0%}", str(report.timeline.case(case))
         yield Finding(
             "noise", "warning", f"published with a spread of {seen}", place, f"at most {limits[case]:.0%}", seen

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
@@ -123,26 +123,23 @@ class Page:
         return sum((each.outcomes for each in self.stacks), Counter[str]())
 
     def write(self, path: Path) -> None:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(_PACKAGE, "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.policies["json.dumps_function"] = partial(json.dumps, default=_stated, separators=(",", ":"))
-        environment.filters |= formats.FILTERS
-        environment.globals |= {"FAILURES": FAILURES, "MOST_ROWS": _MOST_ROWS, "several": len(self.stacks) > 1}
         style, *scripts = (files(_PACKAGE).joinpath(name).read_text("utf-8") for name in ("page.css", *_SCRIPTS))
         script = "\n".join(scripts)
-        html = environment.get_template("page.html").render(
-            page=self,
-            by_name={str(each.stack): each for each in self.stacks},
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            style=style,
-            written=datetime.now(timezone.utc),
-            version=version("opledger"),
+        html = (
+            _templates()
+            .get_template("page.html")
+            .render(
+                page=self,
+                by_name={str(each.stack): each for each in self.stacks},
+                several=len(self.stacks) > 1,
+                FAILURES=FAILURES,
+                MOST_ROWS=_MOST_ROWS,
+                script=script,
+                script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+                style=style,
+                written=datetime.now(timezone.utc),
+                version=version("opledger"),
+            )
         )
         with replacing(path) as scratch:
             # A worker's error message may quote bytes that are no text.
@@ -155,6 +152,20 @@ def _runs_by_stack(store: Store, published: Sequence[str]) -> dict[str, list[Pas
         described[Stack.parse(manifest["stack"])][directory.id] = manifest
     stacks = sorted({*ledger.stacks(store), *described, *map(Stack.parse, published)})
     return {str(stack): past_runs(store, stack, described[stack]) for stack in stacks}
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(_PACKAGE, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_function"] = partial(json.dumps, default=_stated, separators=(",", ":"))
+    environment.filters |= formats.FILTERS
+    return environment
 
 
 def _stated(value: object) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from opledger.collectors.operators.catalogue import load_catalogue
@@ -53,7 +54,7 @@ class StepView:
 
 def kernel_times(step: PricedStep, timeline: Timeline) -> list[tuple[str, float]]:
     used = step.launches > 0
-    times = pd.Series((step.launches * timeline.today_us)[used]).groupby(timeline.kernels[used]).sum()
+    times = pd.Series((step.launches * timeline.today_us)[used]).groupby(np.asarray(timeline.kernels[used])).sum()
     return [(str(kernel), float(us)) for kernel, us in times.sort_values(ascending=False).items()]
 
 
@@ -68,7 +69,7 @@ def traced_step(trace: Trace, tables: Tables, timeline: Timeline, behind: Mappin
     grid = grid_of(str(tables.mapping.get("device")), tables.mapping.get("grid_shape"), default=())
     demand = demand_of([trace], tables.mapping, load_catalogue(), tables.kind, grid)
     needs = [need for need in demand.needs if need.calls]
-    matches, calls = find_rows(tables, (need.case for need in needs), interpolate=True), []
+    matches, calls = find_rows(tables, (need.case for need in needs), interpolate=True), list[Call]()
     for need in needs:
         parts: list[tuple[Case, float]] = [(need.case, 1.0)]
         if match := matches.get(need.case):

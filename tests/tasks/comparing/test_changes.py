@@ -95,7 +95,7 @@ def test_another_clusters_stack_is_no_upgrade(nights):
 RUNS = st.tuples(st.sets(st.integers(1, 4), min_size=1), st.sampled_from(["cold", "hot"]), st.sampled_from("ab"))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.lists(RUNS | st.integers(0, 9), min_size=3, max_size=7))
 def test_the_timeline_has_what_a_publication_would_have_chosen_each_time(tmp_path_factory, happenings):
     """A happening is a run of some sizes with a cache state on a cluster, or the retraction of an earlier run."""

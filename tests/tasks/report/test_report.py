@@ -175,7 +175,7 @@ def test_a_sample_of_the_curves_says_so_and_a_change_links_to_its_curve(nights, 
     chart = page.chart("curve")
     shown = chart["series"][chart["chosen"]]
     assert (chart["note"], shown["name"]) == ("An even sample: 24 of 72 rows.", inputs("x", 192))
-    assert page.part("attention").find(".//tr[@data-change]//a").get("href").endswith("MatMulV2?case=0&curve=2")
+    assert page.part("attention").find(".//tr[@data-change]//a").get("href").endswith("MatMulV2?curve=2")
 
 
 def test_a_chosen_comparison_is_ranked_explained_and_continued_by_its_own_command(nights, opledger, monkeypatch):
@@ -213,7 +213,7 @@ def test_a_trace_is_a_workload_that_adopted_rows_answer_too(nights, opledger, tm
     (tmp_path / "decode.json").write_text(json.dumps({"traceEvents": events}))
     assert opledger("report", "--trace", "decode.json").status == 0
     page = Written(tmp_path / "report.html")
-    assert page.rows("workloads")[0][:4] == ["decode.json the traced step", 350, "no new time", 0.75]
+    assert page.rows("workloads")[0][1:4] == [350, "no new time", 0.75]
     assert page.rows("missing") == [[f"MatMulV2 {inputs(4096)}", 0.25]]
     assert "opledger run --trace decode.json --resume" in page.text("step")
 

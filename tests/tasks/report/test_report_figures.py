@@ -101,7 +101,7 @@ def ledger(written) -> Ledger:
 
 
 def close(values, digits=6):
-    return pytest.approx(list(values), rel=10.0 ** (1 - digits))
+    return [each if isinstance(each, str) else pytest.approx(each, rel=10.0 ** (1 - digits)) for each in values]
 
 
 def test_the_totals_add_up_and_call_only_the_tables_rows_published(page, ledger):
@@ -190,7 +190,7 @@ def test_events_are_listed_and_marked_at_their_runs(page, ledger):
     entries, times = json.loads(page.part("/timeline").text), ledger.times
     assert [entry["id"] for entry in entries] == ledger.ids
     assert [entry["date"] for entry in entries] == [f"{pd.Timestamp(id[:15]):%Y-%m-%d %H:%M}" for id in ledger.ids]
-    assert page.chart("typical", "/history")["marked"] == [3, 4, 5]
+    assert [page.chart("step")["marked"], page.chart("case", "RmsNorm")["marked"]] == [[3, 5], [3, 4, 5]]
 
     def change(name, at):
         return f"{times[name][at] / times[name][at - 1] - 1:+.{0 if name.startswith('Mat') else 1}%}"
