@@ -28,7 +28,7 @@ from opledger.tasks.report.kernels import KernelView
 from opledger.tasks.report.rows import cases_behind
 from opledger.tasks.report.runs import ONE_NIGHT, PastRun, Unsettled, newest_start, unsettled_cases
 from opledger.tasks.report.throughput import best_rates, rates_of, roofline
-from opledger.tasks.report.workloads import StepView, kernel_times, traced_step, validated_name
+from opledger.tasks.report.workloads import StepView, kernel_times, traced_step
 
 # What became of a case, by its status. A good one is "published" or "in no table", and any other is "not timed".
 _OUTCOMES = {"noisy": "held back", "suspect": "held back", **dict.fromkeys(FAILURES, "failed")}
@@ -96,7 +96,7 @@ class StackReport:
             judged=bool(step.launches[changed].any()),
             kernels=kernel_times(step, self.timeline),
             history=self.history.steps_chart([step]),
-            engine=self.engine_errors.get(validated_name(step.workload), {}),
+            engine=self.engine_errors.get(step.workload, {}),
         )
 
     def _kernel_views(self) -> dict[str, KernelView]:
@@ -125,7 +125,7 @@ class StackReport:
     @property
     def only_validated(self) -> list[str]:
         """The models that have an error against the engine, and no reference step."""
-        known = {validated_name(each.step.workload) for each in self.steps}
+        known = {each.step.workload for each in self.steps}
         return [name for name in self.engine_errors if name not in known]
 
     @property

@@ -58,12 +58,6 @@ def kernel_times(step: PricedStep, timeline: Timeline) -> list[tuple[str, float]
     return [(str(kernel), float(us)) for kernel, us in times.sort_values(ascending=False).items()]
 
 
-def validated_name(workload: str) -> str:
-    """A validation knows a model by its directory's name."""
-    path = Path(workload)
-    return (path.parent if path.name == "config.json" else path).name
-
-
 def traced_step(trace: Trace, tables: Tables, timeline: Timeline, behind: Mapping[str, Integers]) -> ReferenceStep:
     """A trace as a sum over the ledger's cases whose rows answer it in the tables, exactly or by interpolation."""
     grid = grid_of(str(tables.mapping.get("device")), tables.mapping.get("grid_shape"), default=())
