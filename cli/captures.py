@@ -9,7 +9,8 @@ import typer
 from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption, parsed
 from opledger.cli.output import out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError
-from opledger.core.stack import Stack
+from opledger.core.finding import Finding
+from opledger.core.stack import Stack, stacks_like
 from opledger.core.topology import MAX_RANKS, require_bounded
 
 if TYPE_CHECKING:
@@ -63,12 +64,15 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Record a profiler capture, an existing database, or a log of nccl-tests or hccl_test in the ledger."""
+    from opledger.storage.ledger import stacks
     from opledger.storage.location import store_at
     from opledger.tasks.importing.capture import CaptureImport
     from opledger.tasks.importing.sources import import_path
 
-    named, axes = Stack.parse(stack), parsed("--grid", grid or None, _grid)
-    result = import_path(store_at(store), named, path, axes, world_size, operator, _peak(config, stack))
+    opened, axes = store_at(store), parsed("--grid", grid or None, _grid)
+    named, doubts = _destination(stack, stacks(opened))
+    result = import_path(opened, named, path, axes, world_size, operator, _peak(config, named))
+    result.findings.extend(doubts)
     if as_json:
         print_json({"ok": True, **result.to_json()})
         return
@@ -85,12 +89,26 @@ def import_(
         out.print("run `opledger publish` to regenerate the database")
 
 
-def _peak(config: Path | None, stack: str) -> "Peak | None":
+def _destination(text: str, known: list[Stack]) -> tuple[Stack, list[Finding]]:
+    """The stack to file under. A part of a name is never completed, since the rows may be of a device that is new."""
+    like = " or ".join(stacks_like(text, known))
+    try:
+        stack = Stack.parse(text)
+    except InputError as error:
+        raise InputError(f"an import needs the stack's whole name; did you mean {like}?") if like else error from None
+    message = f"is a new stack; if you meant {like}, retract this import and give that name"
+    return stack, [Finding("stack", "warning", message, str(stack))] if like and stack not in known else []
+
+
+def _peak(config: Path | None, stack: Stack) -> "Peak | None":
     if config is None:
         return None
     from opledger.tasks.config import Configuration
 
-    return next(filter(None, (target.peak for target in Configuration.load(config).select(None, stack))), None)
+    targets = [each for each in Configuration.load(config).select(None, str(stack)) if each.cluster.stack == str(stack)]
+    if not targets:
+        raise InputError(f"no cluster of {config} has the stack {stack}; give its whole name")
+    return next(filter(None, (target.peak for target in targets)), None)
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from opledger.cli.options import DEFAULT_STORE, ConfigOption, JsonOption, StackO
 from opledger.cli.output import log, out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding, passed
-from opledger.core.stack import Stack
+from opledger.core.stack import Stack, pick_stack
 from opledger.storage.location import store_at
 from opledger.storage.store import Store
 
@@ -104,8 +104,10 @@ def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: Jso
     from opledger.simulators.tensorcast.database.writer import current_mapping
     from opledger.simulators.tensorcast.mapping.checks import contract_findings
     from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, for_json, render
+    from opledger.storage.ledger import stacks
 
-    content = current_mapping(store_at(store), Stack.parse(stack))
+    opened = store_at(store)
+    content = current_mapping(opened, Stack.parse(pick_stack(stack, stacks(opened), opened.location, or_new=True)))
     if as_json:
         print_json(for_json(content))
     else:
@@ -173,7 +175,7 @@ def export(
         print_json({"ok": True, **about, "files": list(written.files), "findings": findings})
     else:
         print_findings(written.findings, per_check=5)
-        out.print(f"{len(written.files)} files for {reader.title} in {directory}")
+        out.print(f"{len(written.files)} files of {chosen} for {reader.title} in {directory}")
         for name, value in written.facts.items():
             if isinstance(value, str) or name == "models":
                 out.print(f"{name}: {value if isinstance(value, str) else ', '.join(value)}")
@@ -191,10 +193,9 @@ def pull(
     """Copy a stack's database and exports to this host, verified, and print the path for the simulator."""
     from opledger.tasks.publishing import pull as pulling
 
-    parsed = Stack.parse(stack)
-    pulled = pulling.pull(store, parsed, directory, snapshot, simulator)
+    pulled = pulling.pull(store, stack, directory, snapshot, simulator)
     if as_json:
-        print_json({"ok": True, "stack": str(parsed), **vars(pulled), "database": str(pulled.database)})
+        print_json({"ok": True, **vars(pulled), "database": str(pulled.database)})
     else:
         log.print(f"snapshot {pulled.snapshot}: {pulled.files} files {'pulled' if pulled.changed else 'up to date'}")
         out.print(str(pulled.database))

@@ -10,6 +10,7 @@ from opledger.cli.options import DEFAULT_STORE, AnyStackOption, JsonOption, Oper
 from opledger.cli.output import out, print_findings, print_json, print_table
 from opledger.core.errors import InputError
 from opledger.core.finding import passed
+from opledger.core.stack import pick_stack
 
 if TYPE_CHECKING:
     from opledger.storage.store import Store
@@ -27,9 +28,11 @@ def runs(stack: AnyStackOption = None, store: StoreOption = DEFAULT_STORE, as_js
     from opledger.storage.location import store_at
 
     opened = store_at(store)
-    listed = [run for run in _runs(opened) if (stack or "").strip("/ ") in run["stack"]]
-    if not listed:
-        raise InputError(f"{opened.location} has no run" + f" of a stack like {stack!r}" * bool(stack))
+    if not (listed := list(_runs(opened))):
+        raise InputError(f"{opened.location} has no run")
+    if stack:
+        stack = pick_stack(stack, (run["stack"] for run in listed), opened.location)
+        listed = [run for run in listed if run["stack"] == stack]
     if as_json:
         return print_json({"ok": True, "runs": listed})
     for name in dict.fromkeys(run["stack"] for run in listed):

@@ -58,9 +58,8 @@ def plan(
 
     sizes = (tp, dp, ep, batch, context, phase, quantization, mtp, max_batched_tokens)
     models = options.model_choice(model, *sizes, step_error=step_error, image=image, simulators=simulator)
-    request = Request(
-        store, config, cluster, stack, suite, trace, operator, budget, models=models, engine=engine, launch=launch
-    )
+    selectors = (store, config, cluster, stack, suite, trace, operator, budget)
+    request = Request(*selectors, models=models, engine=engine, launch=launch, only_plans=True)
     site = None if request.target.cluster.stack else survey(request.target)
     shape = site.shape if site else assumed_shape(request.target)
     made = make_plan(request.workload, shape, request.store)

@@ -1,6 +1,7 @@
 """A stack: the hardware, framework and versions that a number is filed under."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ DeviceKind = Literal["cpu", "cuda", "npu"]
 
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}")
 _COMMUNICATION_LIBRARIES = ("hccl", "nccl", "gloo")
+_WHOLE_NAME = "DEVICE/framework/version, such as ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5"
 
 
 def is_safe_name(name: str) -> bool:
@@ -34,10 +36,7 @@ class Stack:
     def parse(cls, text: str) -> "Stack":
         parts = text.strip().strip("/").split("/")
         if len(parts) != 3:
-            raise InputError(
-                f"stack {text!r} is not DEVICE/framework/version, "
-                "such as ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5"
-            )
+            raise InputError(f"stack {text!r} is not {_WHOLE_NAME}")
         return cls(*parts)
 
     def __str__(self) -> str:
@@ -67,3 +66,32 @@ class Stack:
         """
         library, component = {"npu": ("hccl", "cann"), "cuda": ("nccl", "nccl"), "cpu": ("gloo", "torch")}[self.kind]
         return f"{library}/v{self.versions.get(component, self.version)}"
+
+
+def stacks_like(text: str, known: Iterable[Stack | str]) -> list[str]:
+    """The known names that `text` can mean: itself, else itself in another letter case, else all that contain it."""
+    wanted, names = text.strip().strip("/"), list(dict.fromkeys(map(str, known)))
+    return (
+        [name for name in names if name == wanted]
+        or [name for name in names if name.lower() == wanted.lower()]
+        or [name for name in names if wanted.lower() in name.lower()]
+    )
+
+
+def pick_stack(text: str, known: Iterable[Stack | str], where: str, or_new: bool = False) -> str:
+    """The whole name of the one known stack that a user means by `text`. `where` says in an error who knows them.
+
+    With `or_new`, a whole name is never taken for a part of a longer one, since `torch2.1` is not `torch2.13`.
+    """
+    names = list(dict.fromkeys(map(str, known)))
+    like = stacks_like(text, names)
+    if or_new and text.strip().strip("/").count("/") == 2:
+        whole = str(Stack.parse(text))
+        like = [name for name in like if name.lower() == whole.lower()] or [whole]
+    if len(like) > 1:
+        raise InputError(f"{where} has several stacks like {text!r}; choose from {', '.join(like)}")
+    if not like:
+        held = f"; it has {', '.join(names)}" if names else ""
+        new = f"; name a new one in full, as {_WHOLE_NAME}" if or_new else ""
+        raise InputError(f"{where} has no stack like {text!r}{held}{new}")
+    return like[0]

@@ -57,7 +57,7 @@ def nightly(
 
     Args:
         cluster: Only this cluster. Empty: all.
-        stack: Only this DEVICE/framework/version. Empty: all.
+        stack: Only this DEVICE/framework/version, or a part of a configured one. Empty: all.
         suite: A built-in suite, or a file relative to the configuration. Empty: the configured suites and traces.
         trace: A simulator trace, relative to the configuration.
         operators: Only these kernels.

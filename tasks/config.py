@@ -16,7 +16,7 @@ from opledger.collectors.jobs.leader import Member
 from opledger.collectors.operators.engine import EngineName, Launch, Launching
 from opledger.core.errors import InputError
 from opledger.core.hardware import Peak
-from opledger.core.stack import DeviceKind, Stack, is_safe_name
+from opledger.core.stack import DeviceKind, Stack, is_safe_name, pick_stack, stacks_like
 from opledger.core.topology import require_bounded
 from opledger.documents.durations import Age, Duration, Retention
 from opledger.documents.fractions import Fraction, Limit, PositiveFraction
@@ -311,28 +311,29 @@ class Configuration:
         ]
         return cls(config, targets)
 
-    def select(self, cluster: str | None, stack: str | None) -> list[ClusterConfig]:
-        """The targets that match `--cluster` and `--stack`.
+    def select(self, cluster: str | None, stack: str | None, recorded: Sequence[Stack] = ()) -> list[ClusterConfig]:
+        """The targets that match `--cluster` and `--stack`, which may be a part of a configured stack's name.
 
         If no target is configured with `stack`, those without a configured stack are given that name. Probing their
-        hosts later checks that it is true.
+        hosts later checks that it is true. It must then be whole, or a part of one of the `recorded` stacks' names.
         """
         if cluster and cluster not in self.config.clusters:
             raise InputError(f"there is no cluster {cluster}; {suggest(cluster, self.config.clusters)}")
         targets = [target for target in self.targets if cluster in (None, target.name)]
         if not stack:
             return targets
-        stack = str(Stack.parse(stack))
-        named = [target for target in targets if target.cluster.stack == stack]
+        configured = [target.cluster.stack for target in targets if target.cluster.stack]
         unnamed = [target for target in targets if target.cluster.stack is None]
-        if not named and not unnamed:
-            raise InputError(
-                f"no cluster has the stack {stack}; {suggest(stack, (str(t.cluster.stack) for t in targets))}"
-            )
+        if unnamed and stacks_like(stack, recorded) and not stacks_like(stack, configured):
+            stack = pick_stack(stack, recorded, "the store", or_new=True)
+        else:
+            where = f"the cluster {cluster}" if cluster else "the configuration"
+            stack = pick_stack(stack, configured, where, or_new=bool(unnamed))
+        named = [target for target in targets if target.cluster.stack == stack]
         return named or [replace(each, cluster=each.cluster.model_copy(update={"stack": stack})) for each in unnamed]
 
-    def select_one(self, cluster: str | None, stack: str | None) -> ClusterConfig:
-        first, *others = targets = self.select(cluster, stack)
+    def select_one(self, cluster: str | None, stack: str | None, recorded: Sequence[Stack] = ()) -> ClusterConfig:
+        first, *others = targets = self.select(cluster, stack, recorded)
         if others:
             choices = (
                 f"--cluster {t.name}" + (f" --stack {t.cluster.stack}" if t.cluster.stack else "") for t in targets

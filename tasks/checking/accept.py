@@ -12,8 +12,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding
 from opledger.core.measurement import new_run_id, timestamp
 from opledger.core.method import METHOD_COLUMNS, Method
-from opledger.core.stack import Stack
-from opledger.documents.strict_yaml import suggest
+from opledger.core.stack import Stack, pick_stack
 from opledger.storage import ledger
 from opledger.storage.columns import with_columns
 from opledger.storage.runs import RunDirectory
@@ -46,8 +45,7 @@ def held_back(store: Store, stack: str | None, case_ids: Collection[str], kernel
     stacks = {str(each): each for each in ledger.stacks(store)}
     if not stacks:
         raise InputError(f"{store.location} holds no measurements")
-    if stack and (stack := str(Stack.parse(stack))) not in stacks:
-        raise InputError(f"the store has no stack {stack}; {suggest(stack, stacks)}")
+    stack = pick_stack(stack, stacks, store.location) if stack else None
     held = [each for name, parsed in stacks.items() if stack in (None, name) for each in _held(store, parsed)]
     for column, names in (("case_id", case_ids), ("kernel_type", kernels)):
         spelt = [each.row[column][0].as_py().lower() for each in held]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opledger.core.errors import InputError
+from opledger.core.stack import pick_stack, stacks_like
 from opledger.documents.paths import user_path
 from opledger.simulators.tensorcast.lookup.tables import stack_directories
 from opledger.storage import snapshots
@@ -29,14 +30,8 @@ class Side:
 
     def narrowed(self, stack: str) -> "Side":
         """This side with one stack alone. `stack` is its whole name, or a part that no other stack's name has."""
-        wanted = stack.strip("/")
-        names = [wanted] if wanted in self.stacks else [name for name in self.stacks if wanted in name]
-        if len(names) != 1:
-            how_many = "several stacks" if names else "no stack"
-            raise InputError(
-                f"{self.origin} has {how_many} like {stack!r}; choose from {', '.join(names or self.stacks)}"
-            )
-        return Side(self.origin, {names[0]: self.stacks[names[0]]}, one_stack=True)
+        name = pick_stack(stack, self.stacks, self.origin)
+        return Side(self.origin, {name: self.stacks[name]}, one_stack=True)
 
 
 def side_named(text: str, store: Store) -> Side:
@@ -56,7 +51,7 @@ def side_named(text: str, store: Store) -> Side:
     if snapshot not in names:
         snapshot, stack = now, text
     side = Side(f"snapshot {snapshot}", stack_directories(store.snapshots / snapshot), one_stack=False)
-    if stack == text and not any(text.strip("/") in name for name in side.stacks):
+    if stack == text and not stacks_like(text, side.stacks):
         raise InputError(
             f"{text} is not a directory, a snapshot (the newest are {', '.join(reversed(names[-3:]))}) "
             f"or a stack ({', '.join(side.stacks)})"

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from opledger.core.errors import InputError, OpledgerError
 from opledger.core.finding import Finding
-from opledger.core.stack import Stack
-from opledger.documents.strict_yaml import suggest
+from opledger.core.stack import Stack, pick_stack
 from opledger.simulators.common.interface import EXPORT_RECORD, Export, Simulator
 from opledger.simulators.common.measured import is_measured_for
 from opledger.simulators.registry import DATABASE, SIMULATORS
@@ -25,9 +24,7 @@ def only_stack(store: Store, named: str | None) -> Stack:
         raise InputError(f"{store.location} holds no measurements; `opledger run` or `opledger import` adds some")
     if named is None and len(stacks) > 1:
         raise InputError(f"{store.location} has several stacks; give --stack with one of {', '.join(map(str, stacks))}")
-    if (stack := stacks[0] if named is None else Stack.parse(named)) not in stacks:
-        raise InputError(f"{store.location} has no stack {stack}; {suggest(str(stack), map(str, stacks))}")
-    return stack
+    return stacks[0] if named is None else Stack.parse(pick_stack(named, stacks, store.location))
 
 
 def export_to(directory: Path, store: Store, stack: Stack, simulator: Simulator) -> Export:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opledger.core.errors import InputError
-from opledger.core.stack import Stack
+from opledger.core.stack import Stack, pick_stack
 from opledger.documents.paths import user_path
 from opledger.simulators.registry import DATABASE, simulator_named
 from opledger.storage import snapshots
@@ -26,20 +26,16 @@ class Pulled:
     `database` is the path to give the simulator. `changed` is false if it already held this snapshot, unedited.
     """
 
+    stack: str
     snapshot: str
     database: Path
     files: int
     changed: bool
 
 
-def pull(
-    store: str, stack: Stack, directory: Path, snapshot: str | None = None, simulator: str | None = None
-) -> Pulled:
+def pull(store: str, named: str, directory: Path, snapshot: str | None = None, simulator: str | None = None) -> Pulled:
     """Makes `directory` a link to a verified copy, which lies in a hidden directory beside it."""
     reader, directory = simulator_named(simulator or DATABASE.name), user_path(directory).absolute()
-    folder = str(stack) if reader is DATABASE else f"{stack}/{reader.name}"
-    copies = directory.parent / f".{directory.name}.opledger"
-    _require_ours(directory, copies, stack)
     location = checked_location(store)
     source = _source(location)
     current, history = source.head()
@@ -49,7 +45,11 @@ def pull(
         snapshots.require_among(snapshots.names(history), snapshot)
     name = snapshot or current
     listed = snapshots.listed_files(source, name)
-    _require_stack(stack, name, listed)
+    stacks = [posixpath.dirname(file) for file in listed if posixpath.basename(file) == DATABASE.marker]
+    stack = Stack.parse(pick_stack(named, stacks, f"snapshot {name}"))
+    folder = str(stack) if reader is DATABASE else f"{stack}/{reader.name}"
+    copies = directory.parent / f".{directory.name}.opledger"
+    _require_ours(directory, copies, stack)
     if not any(file.startswith(f"{folder}/") for file in listed):
         raise InputError(
             f"snapshot {name} has no export of {stack} for {reader.title}; "
@@ -75,7 +75,7 @@ def pull(
                 if snapshots.NAME.fullmatch(path.name) and path.name not in (name, previous):
                     _retire(path)
         count = len(json.loads((target / snapshots.MANIFEST).read_bytes())["files"])
-    return Pulled(name, directory / folder, count, changed)
+    return Pulled(str(stack), name, directory / folder, count, changed)
 
 
 class _Directory:
@@ -112,12 +112,6 @@ def _require_ours(directory: Path, copies: Path, stack: Stack) -> None:
         raise InputError(f"{directory} was not made by `opledger pull`, which would replace it; name a new directory")
     elif directory.is_dir() and (directory.is_mount() or directory.samefile(".")):
         raise InputError(f"{directory} is in use and cannot be replaced; name a new directory inside it")
-
-
-def _require_stack(stack: Stack, name: str, listed: dict[str, str]) -> None:
-    stacks = [posixpath.dirname(file) for file in listed if posixpath.basename(file) == DATABASE.marker]
-    if str(stack) not in stacks:
-        raise InputError(f"snapshot {name} has no database for {stack}; it has {', '.join(stacks)}")
 
 
 def _copy(source: snapshots.Source, name: str, listed: dict[str, str], stack: Stack, database: Path) -> dict[str, str]:

@@ -13,6 +13,7 @@ from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
 from opledger.documents.durations import seconds
 from opledger.simulators.common.interface import Publication
+from opledger.storage import ledger
 from opledger.storage.location import store_at
 from opledger.tasks.config import Configuration
 from opledger.tasks.planning.models import ModelChoice
@@ -42,8 +43,12 @@ class Request:
         models: ModelChoice | None = None,
         engine: str | None = None,
         launch: str | None = None,
+        only_plans: bool = False,
     ) -> None:
-        """The budget counts from `started`, a monotonic time, or else from now."""
+        """The budget counts from `started`, a monotonic time, or else from now.
+
+        A request that `only_plans` files nothing, so its `stack` may also be a part of a name in the store.
+        """
         self.incremental, self.started = incremental, started or time.monotonic()
         # The name of the scheduler's job that makes this request, if one does.
         self.job = ""
@@ -53,7 +58,8 @@ class Request:
             raise InputError(f"--budget: {error}") from None
         self.store = store_at(store)
         self.configuration = Configuration.load(Path(config) if config else None)
-        self.target = self.configuration.select_one(cluster, stack).with_engine(engine, launch)
+        recorded = ledger.stacks(self.store) if only_plans else ()
+        self.target = self.configuration.select_one(cluster, stack, recorded).with_engine(engine, launch)
         self.workload = Workload(self.target, suites or (), traces or (), operators or (), models)
 
     def give_to_job(self, nodes: Sequence[Member], night: str | None, until_epoch: float | None) -> None:
