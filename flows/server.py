@@ -26,8 +26,7 @@ NO_TELEMETRY = {
 }
 # The tag of our deployments and their runs. Nothing without it is ever removed or marked as crashed.
 TAG = "opledger"
-# Prefect prints a traceback for every error, and opledger reports them itself.
-_DEFAULTS = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+_CONSOLE_LEVEL = "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"
 # The embedded server has no pages, and no flow of ours uses Prefect's blocks, which take seconds to register.
 _EMBEDDED = {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
 # Seconds that a server has to answer after it is started. A first start creates the database.
@@ -51,8 +50,10 @@ if sys.stdin.read(1):
 _WATCHDOG = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
 
 
-def configure_prefect() -> None:
-    os.environ.update(_DEFAULTS | dict(os.environ) | NO_TELEMETRY | loopback_without_proxy())
+def configure_prefect(verbose: bool = False) -> None:
+    """Only with `verbose` does Prefect log to the console. It adds a traceback to each error that opledger reports."""
+    level = "DEBUG" if verbose else os.environ.get(_CONSOLE_LEVEL, "CRITICAL")
+    os.environ.update({_CONSOLE_LEVEL: level} | NO_TELEMETRY | loopback_without_proxy())
 
 
 def loopback_without_proxy() -> dict[str, str]:
@@ -75,9 +76,9 @@ def prefect_api() -> Iterator[None]:
 
 
 @contextmanager
-def starting_prefect() -> Iterator[AbstractContextManager[None]]:
+def starting_prefect(verbose: bool = False) -> Iterator[AbstractContextManager[None]]:
     """Yields `prefect_api` for later. The embedded server gets through its imports in the meantime."""
-    configure_prefect()
+    configure_prefect(verbose)
     with ExitStack() as stack:
         # Prefect's files may name a server too, but reading them takes as long as the head start saves.
         early = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(_EmbeddedServer())
