@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Two test processes, which take whole files in the order that tests/conftest.py gives.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-services test-vendor test-simulator test-engine test-npu lint
+.PHONY: run test test-services test-vendor test-simulator test-engine test-npu lint reference
 
 run: $(VENV)/.runtime
 	$(BIN)/opledger run $(ARGS)
@@ -34,6 +34,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
+
+reference: $(VENV)/.runtime
+	$(BIN)/python docs/generate_reference.py
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

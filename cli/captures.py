@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opledger.cli.options import DEFAULT_STORE, JsonOption, StackOption, StoreOption, parsed
+from opledger.cli.options import DEFAULT_STORE, JsonOption, StoreOption, parsed
 from opledger.cli.output import out, print_findings, print_json, print_table, report_findings
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opledger.core.hardware import Peak
 
 _CAPTURE = "A PROF_ or torch_npu.profiler directory, a parent of several, or one kernel CSV or database file."
-_IMPORTED = f"{_CAPTURE} Or a directory with op_mapping.yaml. Or a log of nccl-tests or hccl_test, or their directory."
+_IMPORTED = "A capture as for `check`, a directory with op_mapping.yaml, a log, or a directory of logs."
 _SHOWN_REASONS = 20
 
 commands = typer.Typer()
@@ -45,7 +45,7 @@ def check(
 @commands.command("import")
 def import_(
     path: Annotated[Path, typer.Argument(metavar="PATH", help=_IMPORTED)],
-    stack: StackOption,
+    stack: Annotated[str, typer.Option("--stack", metavar="STACK", help="DEVICE/framework/version, in full.")],
     store: StoreOption = DEFAULT_STORE,
     grid: Annotated[
         str | None,

@@ -100,7 +100,7 @@ def _retracted_in(store: Store) -> list[Finding]:
 
 @commands.command()
 def mapping(stack: StackOption, store: StoreOption = DEFAULT_STORE, as_json: JsonOption = False) -> None:
-    """Print a stack's op_mapping.yaml."""
+    """Print a stack's op_mapping.yaml. A stack that the store lacks needs its whole name."""
     from opledger.simulators.tensorcast.database.writer import current_mapping
     from opledger.simulators.tensorcast.mapping.checks import contract_findings
     from opledger.simulators.tensorcast.mapping.generate import FILE_NAME, for_json, render

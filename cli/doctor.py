@@ -11,8 +11,8 @@ import typer
 
 from opledger.cli.options import (
     DEFAULT_STORE,
-    AnyStackOption,
     ClusterOption,
+    ClusterStackOption,
     ConfigOption,
     EngineOption,
     JoinOption,
@@ -33,7 +33,7 @@ commands = typer.Typer()
 def doctor(
     config: ConfigOption = None,
     cluster: ClusterOption = None,
-    stack: AnyStackOption = None,
+    stack: ClusterStackOption = None,
     engine: EngineOption = None,
     deep: Annotated[bool, typer.Option("--deep", help="Also run a tiny case through all that a night needs.")] = False,
     archive: Annotated[

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opledger.cli.options import ConfigOption, JsonOption
+from opledger.cli.options import JsonOption
 from opledger.cli.output import log, out, print_json
 from opledger.core.errors import InputError
 from opledger.documents.paths import user_path
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _DEFAULT_CONFIG = Path("opledger.yaml")
+_ConfigOption = Annotated[Path | None, typer.Option("--config", metavar="FILE", help=f"Default: {_DEFAULT_CONFIG}.")]
 _StoreOption = Annotated[
     str | None, typer.Option("--store", metavar="DIR|URL", help="Default: the configuration's nightly.store.")
 ]
@@ -54,12 +55,12 @@ def init(
 
 @commands.command()
 def deploy(
-    config: ConfigOption = None,
+    config: _ConfigOption = None,
     store: _StoreOption = None,
     only_print: Annotated[bool, typer.Option("--print", help="Print the prefect.yaml, and change nothing.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Make Prefect's work pools and deployments match the configuration (default: opledger.yaml)."""
+    """Make Prefect's work pools and deployments match the configuration."""
     from opledger.flows.server import configure_prefect, prefect_api
 
     setup = _setup(config, store)
@@ -90,9 +91,9 @@ def deploy(
 
 @commands.command()
 def serve(
-    config: ConfigOption = None,
+    config: _ConfigOption = None,
     store: _StoreOption = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Of Prefect's UI and API, on loopback.")] = 4200,
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="Prefect's port, on loopback.")] = 4200,
 ) -> None:
     """Run the schedule on this machine: a Prefect server, the deployments, and every worker."""
     from opledger.flows.serve import Services

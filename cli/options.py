@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -18,15 +18,28 @@ DEFAULT_STORE = "./opledger-store"
 SIMULATOR_NAMES = "tensorcast (the default), aiconfigurator or frontier"
 _Value = TypeVar("_Value")
 
-StoreOption = Annotated[str, typer.Option("--store", metavar="DIR|URL", help="The store.")]
+StoreOption = Annotated[str, typer.Option("--store", metavar="DIR|URL", help="A directory, or s3://BUCKET/PREFIX.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-StackOption = Annotated[str, typer.Option("--stack", metavar="STACK", help="DEVICE/framework/version.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="The clusters and settings.")]
 ClusterOption = Annotated[str | None, typer.Option("--cluster", metavar="NAME", help="One of the configured clusters.")]
-AnyStackOption = Annotated[str | None, typer.Option("--stack", metavar="STACK", help="DEVICE/framework/version.")]
+_PART = "DEVICE/framework/version, or any part of it that only one known stack has, in any letter case."
+StackOption = Annotated[str, typer.Option("--stack", metavar="STACK", help=_PART)]
+AnyStackOption = Annotated[str | None, typer.Option("--stack", metavar="STACK", help=_PART)]
+ClusterStackOption = Annotated[
+    str | None,
+    typer.Option(
+        "--stack",
+        metavar="STACK",
+        help="A whole name, or a part of a configured one; for plan, also of one in the store.",
+    ),
+]
 SuitesOption = Annotated[
     list[str] | None,
-    typer.Option("--suite", metavar="NAME|FILE", help="A suite, or a database to measure again. Default: quick."),
+    typer.Option(
+        "--suite",
+        metavar="NAME|FILE",
+        help="A suite, or a database to measure again. May be repeated. Default: the configuration's, else quick.",
+    ),
 ]
 TracesOption = Annotated[
     list[str] | None, typer.Option("--trace", metavar="FILE", help="A simulator trace. May be repeated.")
@@ -39,44 +52,55 @@ IncrementalOption = Annotated[
 ]
 BudgetOption = Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 30m.")]
 
+
+def _text(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning)
+
+
 ModelsOption = Annotated[
     list[str] | None,
     typer.Option("--model", metavar="DIR|NAME", help="A directory with a config.json, or a configured workload."),
 ]
 TpOption = Annotated[
-    str | None, typer.Option(metavar="SIZES", help="Tensor parallelism: a number, a list or a range. Default: 1.")
+    str | None,
+    _text(
+        "SIZES",
+        "Tensor parallelism, up to 1,024. For TP, DP and EP, a range means its ends and the powers of two between. "
+        "Default: 1.",
+    ),
 ]
-DpOption = Annotated[
-    str | None, typer.Option(metavar="SIZES", help="Data parallelism. Default: as fills the widest layout's devices.")
+DpOption = Annotated[str | None, _text("SIZES", "Data parallelism. Default: as fills the widest layout's devices.")]
+EpOption = Annotated[
+    str | None, _text("SIZES", "Expert parallelism, a divisor of TP times DP. Default: all those devices.")
 ]
-EpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Expert parallelism. Default: over all devices.")]
-BatchOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Requests on each rank. Default: 1-32.")]
+BatchOption = Annotated[
+    str | None,
+    _text("SIZES", "Requests on each data-parallel rank, up to 4,096, as a number, list or range. Default: 1-32."),
+]
 ContextOption = Annotated[
-    str | None, typer.Option(metavar="SIZES", help="Cached tokens, or a prompt's length. Default: 512-4096.")
+    str | None, _text("SIZES", "A decode's cached tokens, or a prefill's prompt, up to 1024k. Default: 512-4096.")
 ]
-PhaseOption = Annotated[str | None, typer.Option(metavar="decode,prefill", help="Default: both.")]
-QuantizationOption = Annotated[str | None, typer.Option(metavar="none|w8a8", help="Default: as config.json says.")]
-MtpOption = Annotated[str | None, typer.Option(metavar="SIZES", help="Tokens predicted ahead. Default: 0.")]
+PhaseOption = Annotated[str | None, _text("decode,prefill", "The phases of a step. Default: both.")]
+QuantizationOption = Annotated[str | None, _text("none|w8a8", "Default: as config.json says, with fp8 taken as w8a8.")]
+MtpOption = Annotated[str | None, _text("SIZES", "Tokens of multi-token prediction, up to 5. Default: 0.")]
 BatchedTokensOption = Annotated[
-    str | None, typer.Option(metavar="N", help="The most tokens in one prefill. Default: four prompts.")
+    str | None, _text("N", "The most tokens in one prefill, at least the longest prompt. Default: four prompts.")
 ]
 ImageOption = Annotated[
-    str | None, typer.Option(metavar="HxW", help="One image of so many pixels in each prompt, for a vision tower.")
+    str | None, _text("HxW", "One image in each prompt, up to 9999x9999 pixels. A context includes its tokens.")
 ]
 StepErrorOption = Annotated[
-    str | None,
-    typer.Option(metavar="FRACTION", help="Stop at this error of a model's step; 0 measures all sizes. Default: 3%."),
+    str | None, _text("FRACTION", "Stop at this error of a model's step; 0 measures all sizes. Default: 3%.")
 ]
 SimulatorsOption = Annotated[
     list[str] | None,
     typer.Option("--simulator", metavar="NAME", help=f"Whose queries to answer: {SIMULATOR_NAMES}. May be repeated."),
 ]
 EngineOption = Annotated[
-    str | None,
-    typer.Option(metavar="vllm", help="Use the engine that the cluster's `python` has, and its own kernels."),
+    str | None, _text("vllm", "Use the engine that the cluster's `python` has, and its own kernels.")
 ]
 LaunchOption = Annotated[
-    str | None, typer.Option(metavar="eager|graph", help="Default: graph for an engine on a device that has graphs.")
+    str | None, _text("eager|graph", "How kernels start. Default: graph for an engine on a GPU or an NPU.")
 ]
 JoinOption = Annotated[
     bool, typer.Option("--join", help="Run as one node of a scheduler's job. Nodes share OPLEDGER_JOB_SECRET.")

@@ -42,13 +42,13 @@ def plan(
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
     cluster: options.ClusterOption = None,
-    stack: options.AnyStackOption = None,
+    stack: options.ClusterStackOption = None,
     incremental: options.IncrementalOption = False,
     budget: options.BudgetOption = None,
     store: options.StoreOption = options.DEFAULT_STORE,
     as_json: options.JsonOption = False,
 ) -> None:
-    """List the cases that a run would measure, or sum up a model's. With --stack, no device is needed."""
+    """List or sum up the cases that a run would measure. With --stack, no device is needed."""
     from opledger.tasks.checking.history import read_histories
     from opledger.tasks.cluster.survey import assumed_shape, survey
     from opledger.tasks.planning.plan import make_plan

@@ -26,17 +26,20 @@ def query(
     kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="Such as MatMulV2, or a collective: all_reduce.")],
     inputs: Annotated[str, typer.Argument(metavar="[INPUTS]", help="Such as 'bf16[16,1024]; bf16[512,1024]'.")] = "",
     attr: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as avg_seq_len=512. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Such as avg_seq_len=512 or ep_size=8. May be repeated."),
     ] = None,
-    outputs: Annotated[str, typer.Option(metavar="TENSORS", help="Where the inputs do not settle them.")] = "",
-    size: Annotated[str | None, typer.Option("--bytes", metavar="SIZE", help="A collective's, such as 64KiB.")] = None,
+    outputs: Annotated[
+        str, typer.Option(metavar="TENSORS", help="Where the inputs do not settle them, as for a cast.")
+    ] = "",
+    size: Annotated[
+        str | None, typer.Option("--bytes", metavar="SIZE", help="A collective's, such as 4096 or 64KiB.")
+    ] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="A collective's group size.")] = None,
     tier: Annotated[int | None, typer.Option(metavar="N", help="A collective's tier; 0 is the outermost.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="NAME", help="A collective's dtype.")] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Refuse to interpolate.")] = False,
-    why: Annotated[
-        bool, typer.Option("--why", help="Also give each row's run, method and checks, and the rows that it beat.")
-    ] = False,
+    why: Annotated[bool, typer.Option("--why", help="Also give each row's origin, and the rows that it beat.")] = False,
     database: Annotated[
         str, typer.Option(metavar="WHICH", help="A directory, ours or not, or one of the store's snapshots.")
     ] = "current",

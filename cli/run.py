@@ -42,8 +42,10 @@ def run(
     launch: options.LaunchOption = None,
     operator: options.OperatorsOption = None,
     cluster: options.ClusterOption = None,
-    stack: options.AnyStackOption = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Measure only what is missing.")] = False,
+    stack: options.ClusterStackOption = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Take up an interrupted run, or measure only what is missing.")
+    ] = False,
     incremental: options.IncrementalOption = False,
     budget: options.BudgetOption = None,
     join: options.JoinOption = False,

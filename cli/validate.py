@@ -43,16 +43,17 @@ def validate(
         list[str] | None, typer.Option("--suite", metavar="FILE", help="A suite, for its traces and plugins.")
     ] = None,
     cluster: options.ClusterOption = None,
-    stack: options.AnyStackOption = None,
+    stack: options.ClusterStackOption = None,
     database: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A stack's directory. Default: the store's, for this stack.")
     ] = None,
     duration: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How long to run each point or trace. Default: 5s.")
+        str | None,
+        typer.Option(metavar="TIME", help="How long to time each point or trace. Default: 5s."),
     ] = None,
     tolerance: Annotated[
         str | None,
-        typer.Option(metavar="X", help="Fail if a ratio is further from 1. Default: 0.1, or 0.15 for a trace."),
+        typer.Option(metavar="X", help="Exit with 1 if a ratio is further from 1. Default: 0.1, or 0.15 for a trace."),
     ] = None,
     store: options.StoreOption = options.DEFAULT_STORE,
     as_json: options.JsonOption = False,

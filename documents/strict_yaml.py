@@ -26,7 +26,7 @@ OneOrMore = Annotated[list[_Item], BeforeValidator(lambda value: value if isinst
 
 
 class Schema(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

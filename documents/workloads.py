@@ -1,4 +1,4 @@
-"""A workload as people write it, in the configuration or as options. docs/workloads.md describes each key."""
+"""A workload as people write it, in the configuration or as options."""
 
 import math
 import re
@@ -61,7 +61,10 @@ _Degrees = Annotated[Sizes, _sizes(1, 1024)]
 
 
 class WorkloadSettings(Schema):
+    """Each key but `model` is described by the option of its name, in cli/options.py."""
+
     model: str
+    """A directory with a `config.json`."""
     tp: _Degrees = Sizes(((1, 1),))
     dp: _Degrees | None = None
     ep: _Degrees | None = None

@@ -23,7 +23,12 @@ OLDER = replace(CPU, version="torch2.1")
 def store(tmp_path_factory):
     store = store_at(tmp_path_factory.mktemp("store"))
     for stack in (CPU, A3, A3_CALIBRATED):
-        record(store, stack, timed(case("Add", INPUTS), 5.0), timed(case("Mul", INPUTS), 5.0, status="suspect"))
+        record(
+            store,
+            stack,
+            timed(case("Add", INPUTS), 5.0),
+            timed(case("Mul", INPUTS), 5.0, status="suspect", reason="slower"),
+        )
     publish(store)
     return store
 
@@ -86,7 +91,7 @@ def test_a_run_takes_no_name_from_the_store_for_a_machine_that_may_be_another(st
 
 def test_an_import_files_nothing_under_a_name_that_was_not_given_in_full(opledger, tmp_path):
     record(store := store_at(tmp_path / "opledger-store"), CPU, timed(case("Add", INPUTS), 5.0))
-    theirs = write_database(tmp_path / "theirs", MatMulV2=[product(8, 20)])
+    theirs = write_database(tmp_path / "theirs", OLDER, MatMulV2=[product(8, 20)])
 
     refused = opledger("import", theirs, "--stack", "cpu")
     assert (refused.status, f"did you mean {CPU}?" in refused.err, len(ledger.parts(store, CPU))) == (2, True, 1)
