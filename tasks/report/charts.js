@@ -109,16 +109,22 @@ class Chart {
       const [y, spread, old, label] = [series.y, series.spread, series.old, series.labels].map((list) => list?.[at]);
       return { series, line, x, y, spread, old, label, stale: series.stale?.includes(at) };
     });
+    // A line has a point at each mark, with the value that held then, so that the mark can be read too.
+    for (const x of this.marked.filter((x) => x > series.x[0] && !series.x.includes(x))) {
+      const before = points.findLastIndex((point) => point.x < x);
+      points.splice(before + 1, 0, { ...points[before], x, held: true });
+    }
     return points.filter((point) => point.y !== null);
   }
 
   // A point's series, its place, its value, and what else there is to say of it.
-  describe({ series, x, y, spread, old, label, stale }) {
+  describe({ series, x, y, spread, old, label, stale, held }) {
     const said = (axis, value) => `${FORMATS[axis.unit](value)}${axis.unit === "count" ? ` ${axis.label}` : ""}`;
     const run = this.runs[x];
     const events = this.marked.includes(x) ? run.events.filter((event) => event.kind in MARKS) : [];
     const remarks = [
       spread == null ? "" : `spread ${spread}%`,
+      held ? "not measured in this run" : "",
       old ? `was ${said(this.y, old)}` : "",
       stale ? "stale: its last measurement gave no good time" : "",
       ...events.map((event) => `${event.kind}: ${event.text}`),
@@ -163,12 +169,13 @@ class Chart {
     const svg = (this.svg = add(this.plot, "svg", { width, height, "aria-hidden": true }));
     const all = this.lines.flat();
     const sizes = [...new Set([...all.map((point) => point.x), ...this.marked, ...(this.runs ? [this.runs.length - 1] : [])])];
-    const x = scale(this.x, sizes, MARGIN.left, width - MARGIN.right);
+    // The newest time holds for a little longer, so that it shows as a level.
+    const x = scale(this.x, sizes, MARGIN.left, width - MARGIN.right - (this.runs ? 20 : 0));
     const heights = all.flatMap((point) => [point.y, point.old ?? point.y]);
     const y = scale(this.y, heights, height - MARGIN.bottom, MARGIN.top, this.y.log ? 0.3 : 0);
     for (const point of all) Object.assign(point, { left: x(point.x), top: y(point.y) });
     this.drawAxes(x, y, sizes.sort((one, other) => one - other), height);
-    this.lines.forEach((points, line) => this.drawLine(add(svg, "g", { style: this.colour(line) }), points, x, y));
+    this.lines.forEach((points, line) => this.drawLine(add(svg, "g", { style: this.colour(line) }), points, y));
     this.ring = add(svg, "circle", { class: "ring", r: 0 });
     if (this.point) this.select(this.point);
   }
@@ -198,11 +205,11 @@ class Chart {
     text({ transform: `translate(9 ${(MARGIN.top + floor) / 2}) rotate(-90)` }, title(this.y));
   }
 
-  drawLine(group, points, x, y) {
+  drawLine(group, points, y) {
     const { style } = points[0].series;
     if (style === "steps") {
       const steps = points.map((point) => `H${point.left}V${point.top}`).join("");
-      add(group, "path", { class: "line", d: `M${points[0].left},${points[0].top}${steps}H${x(this.runs.length - 1)}` });
+      add(group, "path", { class: "line", d: `M${points[0].left},${points[0].top}${steps}H${this.width - MARGIN.right}` });
     } else if (style !== "dots") {
       const old = points.filter((point) => point.old).map((point) => `${point.left},${y(point.old)}`);
       add(group, "polyline", { class: "old", points: old.join(" ") });
@@ -210,7 +217,7 @@ class Chart {
     }
     for (const point of style === "limit" ? [] : points) {
       const r = point.stale ? 5 : style === "dots" || points.length <= 30 ? 3 : points.length <= 120 ? 1.6 : 0;
-      if (r) add(group, "circle", { class: point.stale ? "stale" : style, cx: point.left, cy: point.top, r });
+      if (r && !point.held) add(group, "circle", { class: point.stale ? "stale" : style, cx: point.left, cy: point.top, r });
     }
   }
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 from opledger.simulators.tensorcast.traces import Trace
 from opledger.storage import reference_steps
+from opledger.storage.columns import Flags
 from opledger.storage.store import Store
 from opledger.tasks.comparing.changes import KernelChange, PricedStep, changes_at
 from opledger.tasks.comparing.timeline import Timeline
@@ -88,16 +90,21 @@ class StackReport:
     def _step_view(self, step: PricedStep) -> StepView:
         moved = self.night_moves[self.night_moves["before_us"].notna()]
         ratios = (each.ratio for each in self.changes.steps if (each.workload, each.step) == (step.workload, step.name))
-        changed = self.timeline.case_ids.isin([each.case_id for each in self.changes.kernels])
+        ratio = next(ratios, None) if step.launches[moved["case"]].any() else None
         return StepView(
             id=anchor(self.stack, "step", step),
             step=step,
-            ratio=next(ratios, None) if step.launches[moved["case"]].any() else None,
-            judged=bool(step.launches[changed].any()),
+            ratio=ratio,
+            judged=self.explains(ratio, step.launches > 0),
             kernels=kernel_times(step, self.timeline),
             history=self.history.steps_chart([step]),
             engine=self.engine_errors.get(step.workload, {}),
         )
+
+    def explains(self, ratio: float | None, cases: Flags) -> bool:
+        """Whether one of some cases has a listed change in the direction of a total's `ratio`."""
+        alike = [each.case_id for each in self.changes.kernels if ratio and (each.ratio - 1) * (ratio - 1) > 0]
+        return bool(cases[self.timeline.case_ids.get_indexer(pd.Index(alike))].any())
 
     def _kernel_views(self) -> dict[str, KernelView]:
         unsettled: dict[str, list[Unsettled]] = defaultdict(list)

@@ -21,12 +21,12 @@ function setUpTable(holder) {
   const { key } = holder.dataset;
   const body = holder.querySelector("tbody");
   const rows = [...body.rows];
+  const names = [...holder.querySelectorAll("th")].map((heading) => heading.textContent);
   const headings = rows.length > 1 ? [...holder.querySelectorAll("th")] : [];
   const fold = Number(holder.dataset.fold);
   headings.forEach((heading, index) => {
-    const name = heading.textContent;
     heading.textContent = "";
-    add(heading, "button", {}, name).addEventListener("click", () => {
+    add(heading, "button", {}, names[index]).addEventListener("click", () => {
       // Figures start with the largest, and a third press brings the table's own order back.
       const first = (heading.matches(".n") ? -1 : 1) * (index + 1);
       const now = Number(address().choices.get(`${key}.sort`));
@@ -48,6 +48,7 @@ function setUpTable(holder) {
     const folds = found.length > fold + 2;
     const folded = folds && !choices.has(`${key}.all`);
     body.replaceChildren(...(folded ? found.slice(0, fold) : found));
+    for (const cell of body.querySelectorAll("td")) cell.dataset.heading = names[cell.cellIndex] ?? "";
     if (!found.length) add(add(body, "tr"), "td", { colspan: 9, class: "note" }, "No row has that.");
     more.hidden = !folds;
     more.textContent = folded ? `Show all ${found.length.toLocaleString("en")}` : "Show fewer";

@@ -22,15 +22,15 @@ from opledger.tasks.comparing.changes import PricedStep
 from opledger.tasks.comparing.timeline import Timeline
 from opledger.tasks.report.charts import Chart
 
-# The name of a trace's only step.
-_TRACED = "the traced step"
+# The name of a trace's only step, and of the sum over a file of queries, which does not say how often each is asked.
+_TRACED, _QUERIED = "the traced step", "each query once"
 
 
 @dataclass(frozen=True)
 class StepView:
     """One line of the table of workloads, and the view behind it.
 
-    `ratio` is the step's change in the stack's latest night, and `judged` says that a listed change bears on it.
+    `ratio` is the step's change in the stack's latest night, and `judged` says that a listed change explains it.
     `kernels` has each kernel's time in the step, the largest first. `engine` is the workload's last validation.
     """
 
@@ -49,7 +49,7 @@ class StepView:
     @property
     def option(self) -> str:
         """How a command names the workload."""
-        return shlex.join(["--trace" if self.step.name == _TRACED else "--model", self.step.workload])
+        return shlex.join(["--trace" if self.step.name in (_TRACED, _QUERIED) else "--model", self.step.workload])
 
 
 def kernel_times(step: PricedStep, timeline: Timeline) -> list[tuple[str, float]]:
@@ -73,4 +73,4 @@ def traced_step(trace: Trace, tables: Tables, timeline: Timeline, behind: Mappin
     unanswered: dict[str, float] = defaultdict(float)
     for refused in demand.unsupported:
         unanswered[refused.op] += refused.share or 0.0
-    return ReferenceStep(Path(trace.name).name, _TRACED, calls, dict(unanswered))
+    return ReferenceStep(Path(trace.name).name, _TRACED if len(trace.order) else _QUERIED, calls, dict(unanswered))

@@ -89,6 +89,15 @@ def test_a_nights_change_outlasts_a_later_run_and_goes_with_its_retraction(night
     assert nights.page().verdict == "All clear"
 
 
+def test_a_total_is_coloured_only_if_a_listed_change_explains_it(nights):
+    nights.run(1, product(64, 10.0), product(128, 1000.0))
+    nights.step("chat", [(product(64, 1.0), 1, 0.5), (product(128, 1.0), 1, 0.5)])
+    nights.run(0, product(64, 5.0, remark="changed"), product(128, 1030.0))
+    page = nights.page()
+    cells = [page.tree.findall(f".//div[@data-key='{key}']//td")[at] for key, at in (("workloads", 2), ("kernels", 1))]
+    assert [(cell.text, cell.get("class")) for cell in cells] == [("+2.5% slower", "n"), ("-28.2% faster ", "n faster")]
+
+
 def test_a_confirmed_change_that_no_table_takes_is_still_told(nights):
     nights.run(0, product(64, 30.0), findings=[Finding("change", "warning", "three times as slow", "Add bf16[8]")])
     nights.run(0, product(128, 20.0))

@@ -223,6 +223,14 @@ def test_the_keyboard_sorts_a_table_and_walks_along_a_history(reader, page):
     assert "MatMulV2 bf16[" in reader.texts("[data-key=roofline] output")[0]
 
 
+def test_a_mark_can_be_read_on_a_line_that_its_run_did_not_measure(reader, page):
+    reader.open(page, f"{PRODUCTS}?case={len(page.chart('case', PRODUCTS)['series']) - 2}")
+    reader.tab_to("[data-key=case] .plot")
+    assert reader.texts("[data-key=case] output")[0].endswith(
+        "not measured in this run; software: torch 2.9.0 → 2.10.0"
+    )
+
+
 def test_a_tables_search_order_and_length_are_in_its_address(reader, page):
     reader.open(page)
     assert (len(reader.all("[data-change=slower]")), len(reader.all("[data-change=faster]"))) == (25, 1)
@@ -314,7 +322,7 @@ def nothing_published(nights):
 def lost_rows(nights):
     run_id = nights.run(0, product(256, 40.0))
     nights.retract(0, run_id)
-    return "No errors, 1 thing to look at", "[data-key=lost]", f"Lost: 1 row Row MatMulV2 {inputs(256)}"
+    return "No errors, 1 thing to look at", "[data-key=lost] td", f"MatMulV2 {inputs(256)}"
 
 
 def suspect_value(nights):
