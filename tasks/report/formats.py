@@ -24,7 +24,7 @@ def percent(fraction: float, sign: str = "") -> str:
 
 
 def signed(fraction: float) -> str:
-    return percent(fraction, "+")
+    return percent(fraction, "+" if round(fraction, 3) else "")
 
 
 def change(ratio: float) -> str:

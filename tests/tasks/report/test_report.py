@@ -109,7 +109,7 @@ def test_an_upgrades_slowdown_is_ranked_and_its_history_begins_on_the_stack_befo
     nights.run(0, product(64, 30.0), stack=replace(A3, version="vllm0.15.0_torch2.9.0_cann9.0"))
     page = nights.page()
     assert re.search(
-        "new stack .*cann9.0 \\+200% slower .*software: stack .*cann8.5 → .*cann9.0", page.text("attention")
+        "software: stack .*cann8.5 → .*cann9.0.*new stack .*cann9.0 \\+200% slower", page.text("attention")
     )
     assert page.chart("case")["series"][0]["y"] == [10, 30]
 

@@ -125,6 +125,7 @@ def test_a_workloads_step_its_change_its_parts_and_its_history(page, ledger):
     assert page.rows("parts") == [close([name, us, us / after]) for name, us in parts.nlargest(3).items()]
     assert page.rows("missing") == [close([f"MatMulV2 {inputs(512)}", 0.12])]
     assert page.rows("unanswered") == [close(["aten.sort.default", 0.08])]
+    assert "its measured part" in page.text("workloads")
     assert "20.0% of it has no time" in page.text("attention")
     for within in ("/history", "decode"):
         [series] = page.chart("step", within)["series"]
