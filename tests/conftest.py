@@ -15,7 +15,7 @@ from hypothesis import settings
 from opledger.cli.main import main
 from opledger.flows.server import configure_prefect, prefect_api
 
-pytest_plugins = ["capture_fixtures", "models", "webhook"]
+pytest_plugins = ["capture_fixtures", "chromium", "models", "webhook"]
 
 # These files run first, so that no test process is left with a long one while the other has nothing to do.
 _LONG_FILES = (

@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -81,20 +80,6 @@ class Reader:
             if self.script("return document.activeElement.matches(arguments[0])", selector):
                 return
         raise AssertionError(f"the Tab key does not reach {selector}")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not chromium or not driver:
-        pytest.skip("chromium and chromedriver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for argument in ("--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND", "--remote-debugging-pipe"):
-        options.add_argument(argument)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 @pytest.fixture
