@@ -10,6 +10,7 @@ from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, Entry
 from opledger.simulators.tensorcast.mapping.rules.vocabulary import (
+    BUILT_IN_ORIGINS,
     POLICIES,
     reader_of,
     unknown_keys,
@@ -70,7 +71,7 @@ def unknown_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Finding
     """One warning for all the modes and keys that are kept without being understood, other than in built-in rules."""
     users: dict[str, list[str]] = defaultdict(list)
     for op, entry in as_measured(mapping)["operator_mappings"].items():
-        for word in _unknown_in(entry) if entry.get("origin") not in ("inherited", "observed") else ():
+        for word in _unknown_in(entry) if entry.get("origin") not in BUILT_IN_ORIGINS else ():
             users[word].append(op)
     for policy in POLICIES:
         content = mapping.get(policy) or {}

@@ -177,6 +177,26 @@ def test_the_user_can_publish_it_for_the_older_reader_which_has_it_mended():
     assert_intact(TABLES[V23]["Compressor"], table(V23, "Compressor"))
 
 
+@pytest.mark.parametrize("readers", [("04861ff", "84fec85"), ("84fec85", "04861ff")], ids="-then-".join)
+def test_entries_that_equal_one_readers_rules_outlast_a_change_of_reader(readers):
+    entries = {
+        "tensor_cast.compressor.default": {
+            "kernel_type": "Compressor",
+            "query_mode": "v4_physical",
+            "physical_projection": {"contract": "v4_requests_v2"},
+        },
+        "aten.where.self": {"kernel_type": "SelectV2", "query_mode": "elementwise"},
+        "tensor_cast.hc_post.default": {"kernel_type": "HcPost", "tc_input_count": 4},
+        "tensor_cast.apply_rope_inplace.default": {"kernel_type": "InplacePartialRotaryMul"},
+    }
+    override(V23, f"reader: {readers[0]}")
+    import_database(store_at(STORE), V23, write_database(THEIRS, V23, entries, Compressor=TABLES[V23]["Compressor"]))
+    override(V23, f"reader: {readers[1]}")
+    publish(store_at(STORE))
+    assert_entries_intact(entries, mapping(V23))
+    assert_intact(TABLES[V23]["Compressor"], table(V23, "Compressor"))
+
+
 def test_a_stack_of_the_older_reader_does_not_get_rows_that_it_would_mix_up():
     older = replace(V23, version="vllm0.22.0_torch2.10.0_cann9.0.1")
     record(store_at(STORE), older, timed(case("RmsNorm", "bf16[8,64]; bf16[64]"), 7), grid=(48, 8, 2))

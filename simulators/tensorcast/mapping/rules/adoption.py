@@ -8,10 +8,11 @@ from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.documents.strict_yaml import Document
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
-from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, builtin_rules
+from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, OLDER, builtin_rules
 from opledger.simulators.tensorcast.mapping.rules.contract import entry_faults
 from opledger.simulators.tensorcast.mapping.rules.user import ADOPTED, chosen_reader, save_answers_ranges, save_rules
 from opledger.simulators.tensorcast.mapping.rules.vocabulary import (
+    BUILT_IN_ORIGINS,
     PASSED_ON,
     POLICIES,
     READER,
@@ -27,7 +28,10 @@ def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place
     mapping = as_measured(mapping)
     # Entries of an earlier import stay, and with them the newer reader that they may need.
     reader = NEWER if earlier.get(READER) == NEWER else reader_of(mapping)
-    ours, theirs = builtin_rules(stack, chosen_reader(directory, reader)).entries, mapping["operator_mappings"]
+    chosen, theirs = chosen_reader(directory, reader), mapping["operator_mappings"]
+    # Our rules change with the reader, which the user may yet choose anew, and an adopted entry must outlast that.
+    by_reader = {each: builtin_rules(stack, each).entries for each in {chosen, reader, OLDER}}
+    ours = by_reader[chosen]
     entries, notes, references = (
         {name: value for name, value in earlier.get(section, {}).items() if name not in theirs}
         for section in ("operator_mappings", "notes", "torch_npu_reference")
@@ -37,7 +41,8 @@ def adopt_rules(directory: Path, stack: Stack, mapping: Mapping[str, Any], place
         if faults := entry_faults(op, entry):
             yield Finding("mapping-contract", "warning", f"{op} {' and '.join(faults)}, so ours replaces it", place)
             continue
-        if entry != ours.get(op):
+        built_in = is_generated(mapping) and written.get("origin") in BUILT_IN_ORIGINS
+        if any(entry != rules.get(op) for rules in ([ours] if built_in else by_reader.values())):
             entries[op] = entry
         if "notes" in written:
             notes[op] = written["notes"]

@@ -17,6 +17,8 @@ from opledger.simulators.tensorcast.mapping.rules.builtin import (
 # opledger passes on without knowing them.
 READER, PASSED_ON = "reader", "passed_on"
 POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
+# The origins of the entries that come from the built-in rules.
+BUILT_IN_ORIGINS = ("inherited", "observed")
 # The query modes whose matching opledger has a model of.
 MODELLED_MODES = ("elementwise", "attention_special", "moe_fused", "mtp_projection")
 # The modes that the newer reader adds. opledger knows their names, but not which row each takes for a query.
