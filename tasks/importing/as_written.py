@@ -1,6 +1,7 @@
 """Recording what an adopted row's case leaves out, so that the row can be published again as it came."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,15 +11,17 @@ from opledger.core.collective import is_collective
 from opledger.core.tensors import HOLE
 from opledger.simulators.tensorcast.database.collective_tables import table_dtype
 from opledger.simulators.tensorcast.database.kernel_tables import CELL_COLUMNS, described_cells
-from opledger.simulators.tensorcast.database.reader import Sheet
+from opledger.simulators.tensorcast.database.reader import Sheet, numbers
 from opledger.simulators.tensorcast.database.rows import NO_SHAPE, Row
 from opledger.simulators.tensorcast.database.verbatim import AS_WRITTEN, TWINS
 from opledger.simulators.tensorcast.mapping.readers import Reading
+from opledger.simulators.tensorcast.mapping.respelled import MEDIAN
 
 
 def as_written(sheet: Sheet, rows: Sequence[Row], reading: Reading) -> Iterator[Row]:
     """The sheet's rows, each with the attribute that database/verbatim.py describes."""
     lines, other_columns, seen = sheet.cells.to_dict("records"), sheet.other_columns(), Counter[str]()
+    medians = numbers(sheet.cells, MEDIAN).tolist()
     for row in rows:
         if row.fault == NO_SHAPE and reading.unknown:
             # An unknown mode may go by other columns than the shapes.
@@ -28,6 +31,8 @@ def as_written(sheet: Sheet, rows: Sequence[Row], reading: Reading) -> Iterator[
             continue
         case, line = row.case, {str(heading): text for heading, text in lines[row.position].items()}
         cells = {heading: line[heading] for heading in other_columns if line[heading]}
+        if 0 < medians[row.position] < math.inf:
+            cells[MEDIAN] = str(medians[row.position])
         if is_collective(case.kernel_type):
             ours = {"dtype": table_dtype(case.inputs[0].dtype)}
         else:

@@ -200,6 +200,9 @@ def _with_attention_copies(
 def _with_copies(table: pa.Table, times: list[tuple[Case, float]], hidden: list[bool], copies: pa.Table) -> pa.Table:
     """The table with the `hidden` rows' times in a column that the simulator does not read, followed by the copies."""
     mask = pa.array(hidden)
+    if MEDIAN in table.column_names:
+        # Rows that are kept as written bring this column as text.
+        table = with_columns(table, **{MEDIAN: table[MEDIAN].cast(pa.float64())})
     durations = (name for name in table.column_names if name.endswith("Duration(us)"))
     blanked = {name: pc.if_else(mask, None, table[name]) for name in durations}
     measured = pc.if_else(mask, pa.array([us for _, us in times]), None)

@@ -12,10 +12,11 @@ from opledger.simulators.tensorcast.mapping.rules.builtin import NEWER, Entry
 from opledger.simulators.tensorcast.mapping.rules.vocabulary import (
     BUILT_IN_ORIGINS,
     POLICIES,
+    mentions,
     reader_of,
     unknown_keys,
+    unknown_matching,
     unknown_top_level,
-    unmodelled_mode,
 )
 
 
@@ -44,15 +45,18 @@ class Reading:
 def reading_of(mapping: Mapping[str, Any], *kernels: str) -> Reading:
     """`kernels` are the tables that the simulator searches as one."""
     entries = queried_entries(as_measured(mapping)).values()
-    naming = [entry for entry in entries if not set(kernels).isdisjoint(kernels_of(entry))]
+    mentioning = [entry for entry in entries if mentions(entry, kernels)]
+    naming = [entry for entry in mentioning if not set(kernels).isdisjoint(kernels_of(entry))]
     own = [entry for entry in naming if entry.get("kernel_type") in kernels]
     overrides = ((mapping.get(policy) or {}).get("kernel_overrides") or {} for policy in POLICIES)
     rules = [each[kernel] for each in overrides for kernel in kernels if kernel in each]
+    unknown = {word for each in (*mentioning, *rules) for word in _unknown_in(each)}
+    unknown |= {f"the key {key}" for key, _, value in _unknown_settings(mapping) if mentions(value, kernels)}
     newer = reader_of(mapping) == NEWER
     return Reading(
         newer,
-        ", ".join(sorted({word for each in (*naming, *rules) for word in _unknown_in(each)})),
-        any(map(unmodelled_mode, naming)),
+        ", ".join(sorted(unknown)),
+        any(word for entry in mentioning for word in unknown_matching(entry)),
         newer and any(entry.get("compute_subcategory") == "compute_scale" for entry in own),
         newer and any(entry.get("match_dtype") for entry in naming),
         newer and any(entry.get("match_split_sizes") for entry in naming),
@@ -74,21 +78,25 @@ def unknown_findings(mapping: Mapping[str, Any], place: str) -> Iterator[Finding
         for word in _unknown_in(entry) if entry.get("origin") not in BUILT_IN_ORIGINS else ():
             users[word].append(op)
     for policy in POLICIES:
-        content = mapping.get(policy) or {}
-        for key in content.keys() - {"kernel_overrides"}:
-            users[f"the key {key}"].append(policy)
-        for kernel, rule in (content.get("kernel_overrides") or {}).items():
+        for kernel, rule in ((mapping.get(policy) or {}).get("kernel_overrides") or {}).items():
             for word in _unknown_in(rule):
                 users[word].append(f"{policy} for {kernel}")
-    for key in unknown_top_level(mapping):
-        users[f"the key {key}"].append("top level")
+    for key, where, _ in _unknown_settings(mapping):
+        users[f"the key {key}"].append(where)
     if users:
         listed = (f"{word} ({own[0]}{', ...' * (len(own) > 1)})" for word, own in sorted(users.items()))
         message = f"opledger has no model of these, and keeps them as they are: {'; '.join(listed)}"
         yield Finding("unknown-key", "warning", message, place)
 
 
+def _unknown_settings(mapping: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Each unknown key of a policy or of the mapping itself, with its place and its value."""
+    for policy in POLICIES:
+        content = mapping.get(policy) or {}
+        yield from ((key, policy, value) for key, value in content.items() if key != "kernel_overrides")
+    yield from ((key, "top level", mapping[key]) for key in unknown_top_level(mapping))
+
+
 def _unknown_in(entry: Entry) -> Iterator[str]:
-    if mode := unmodelled_mode(entry):
-        yield f"the query mode {mode}"
+    yield from unknown_matching(entry)
     yield from (f"the key {key}" for key in unknown_keys(entry))

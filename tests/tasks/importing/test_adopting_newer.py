@@ -121,6 +121,27 @@ def test_unknown_modes_and_keys_at_every_level_are_kept_with_one_warning(opledge
     assert Database(published(A3)).kernel("RmsNorm", "bf16[1,64]; bf16[64]", attrs={"Tiling": "a"}).latency_us == 3
 
 
+def opaque(**keys):
+    options = {"opaque_kernel": {"kernel_type": "RmsNorm", **keys}}
+    return {"tensor_cast.mlapo_quant.default": {"composite": True, "decomposer": True, "decomposer_options": options}}
+
+
+@pytest.mark.parametrize(
+    ("entries", "header", "word"),
+    [
+        (opaque(query_mode="v9"), {}, "the query mode v9"),
+        (opaque(tiling="a"), {}, "opaque_kernel.tiling"),
+        ({"tensor_cast.rms_norm.default": {"kernel_type": "RmsNorm", "compute_subcategory": "tiled"}}, {}, "tiled"),
+        ({}, {"tiling_policy": {"kernel_overrides": {"RmsNorm": {"match": "Tiling"}}}}, "tiling_policy"),
+    ],
+    ids=["inner mode", "inner key", "subcategory", "policy"],
+)
+def test_a_table_is_kept_as_written_wherever_something_unknown_names_it(entries, header, word):
+    written = [norm(1, 3, Tiling="a") | {"Median Duration(us)": 2.5}, norm(1, 5, Tiling="b")]
+    assert word in messages(adopt(write_database(THEIRS, A3, entries, header, RmsNorm=written), A3), "unknown-key")
+    assert_intact(written, table(A3, "RmsNorm"))
+
+
 def test_the_older_mappings_hold_nothing_unknown(shared_data):
     for path in (shared_data / "mappings").glob("*.yaml"):
         (write_database(THEIRS) / "op_mapping.yaml").write_bytes(path.read_bytes())

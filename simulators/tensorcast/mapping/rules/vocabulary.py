@@ -1,6 +1,6 @@
 """The readers that a mapping can be for, and the query modes and keys of theirs that opledger knows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,8 @@ POLICIES = ("latency_policy", "query_selection_policy", "interpolation_policy")
 BUILT_IN_ORIGINS = ("inherited", "observed")
 # The query modes whose matching opledger has a model of.
 MODELLED_MODES = ("elementwise", "attention_special", "moe_fused", "mtp_projection")
+# The known mode of a kernel that is named within an entry, and the known values of `compute_subcategory`.
+_INNER_MODE, _SUBCATEGORIES = "mlapo_preprocess", ("compute_scale", "quantized_matmul")
 # The modes that the newer reader adds. opledger knows their names, but not which row each takes for a query.
 NEWER_MODES = (
     *("attention_lightning_indexer", "grouped_moe", "moe_distribute", "scatter_nd_update_mla", "v4_cache"),
@@ -65,6 +67,31 @@ def unmodelled_mode(entry: Entry) -> str:
     """The entry's query mode, if opledger has no model of it."""
     mode = entry.get("query_mode")
     return "" if not mode or mode in MODELLED_MODES else str(mode)
+
+
+def unknown_matching(entry: Entry) -> Iterator[str]:
+    """In words, each query mode and subcategory that opledger has no model of, at any depth of an entry."""
+    for part in _parts(entry):
+        if (mode := unmodelled_mode(part)) and (part is entry or mode != _INNER_MODE):
+            yield f"the query mode {mode}"
+        if (subcategory := part.get("compute_subcategory")) and subcategory not in _SUBCATEGORIES:
+            yield f"the subcategory {subcategory}"
+
+
+def _parts(value: Any) -> Iterator[Entry]:
+    """The dictionaries in a value, itself among them, other than its notes."""
+    for item in value if isinstance(value, list) else ():
+        yield from _parts(item)
+    if isinstance(value, dict):
+        yield value
+        yield from _parts([inner for key, inner in value.items() if key != "notes"])
+
+
+def mentions(value: Any, kernels: Collection[str]) -> bool:
+    """Whether one of the kernels is a key or a value at any depth, outside notes. Any key may name a table."""
+    if isinstance(value, dict):
+        return any(key in kernels or mentions(inner, kernels) for key, inner in value.items() if key != "notes")
+    return any(mentions(item, kernels) for item in value) if isinstance(value, list) else value in kernels
 
 
 def unknown_keys(value: Any, path: str = "") -> Iterator[str]:
