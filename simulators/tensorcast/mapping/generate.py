@@ -21,6 +21,8 @@ from opledger.simulators.tensorcast.mapping.rules.vocabulary import READER
 FILE_NAME = "op_mapping.yaml"
 # The built-in rule files for a stack that is measured through an engine, each with the kernel that it needs from it.
 ENGINE_RULES = {"engine": "FusedInferAttentionScore", "engine-experts": "FusedMoE"}
+# Kernels that a profiler names alike for a prompt and for a decode, so that their tables cannot take either's rows.
+_OF_BOTH_PHASES = {"CausalConv1d"}
 
 # For each kernel type, its entry under `torch_npu_reference`.
 References = Mapping[str, dict[str, Any]]
@@ -142,7 +144,7 @@ def queried_entries(mapping: Mapping[str, Any]) -> dict[str, Entry]:
 def _follow_evidence(rules: Rules, launched: Mapping[str, Counter[str]]) -> None:
     """Puts the kernels that really ran first, most frequent first. The inherited ones stay behind them."""
     queried = queried_entries({"operator_mappings": rules.entries})
-    taken = {kernel for entry in queried.values() for kernel in kernels_of(entry)}
+    taken = _OF_BOTH_PHASES | {kernel for entry in queried.values() for kernel in kernels_of(entry)}
     for entry in rules.entries.values():
         entry["origin"] = "inherited"
     for op, entry in queried.items():

@@ -146,7 +146,7 @@ BY_TOKENS = (
     ),
     _by_first_input("tensor_cast.linear_attn_gated_rmsnorm", "GatedRmsNorm", _either_batch),
     replace(
-        _by_first_input("tensor_cast.linear_attn_causal_conv", "CausalConv1d"),
+        _by_first_input("tensor_cast.linear_attn_causal_conv", "CausalConv1dPrefill"),
         how="with the channels before the tokens, matched as an elementwise operator",
         spell=_channels_first,
         entry={"query_mode": "elementwise"},

@@ -5,7 +5,7 @@ Their rows answer through copies, which `respelling/` spells as the simulator as
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +19,13 @@ from opledger.simulators.tensorcast.traces.latent import even_lengths
 
 # The simulator's optimiser does not tell a model that its requests have a state. Each decode then calls a prompt's
 # kernel in place of one of these, with a token for each request.
-_WITHOUT_STATE = {"CausalConv1dUpdate": "CausalConv1d", "RecurrentGatedDeltaRule": "ChunkGatedDeltaRule"}
+_WITHOUT_STATE = {"CausalConv1dUpdate": "CausalConv1dPrefill", "RecurrentGatedDeltaRule": "ChunkGatedDeltaRule"}
 
 
-def translated(call: Call, kernel: str) -> Query | None:
-    """The row that answers the call, if its entry names a kernel whose slots are known to differ from the call's."""
+def translated(call: Call, kernels: Sequence[str]) -> Query | None:
+    """The row that answers the call, if one of the kernels has slots that are known to differ from the call's."""
     own, translate = _TRANSLATIONS.get(call.name, ("", None))
-    return translate(call, kernel) if translate and own == kernel else None
+    return translate(call, own) if translate and own in kernels else None
 
 
 def as_the_optimiser_decodes(case: Case, catalogue: Catalogue) -> Iterator[Case]:
@@ -171,7 +171,7 @@ _TRANSLATIONS: dict[str, tuple[str, Callable[[Call, str], Query | None]]] = {
     "scatter_nd_update_mla": ("ScatterNdUpdateV2", _cache_write),
     "sparse_attn_sharedkv": ("SparseAttnSharedkv", _sparse_attention),
     "linear_attention": (PHASED_LAYER["prefill"], _whole_layer),
-    "linear_attn_causal_conv": ("CausalConv1d", _convolution),
+    "linear_attn_causal_conv": ("CausalConv1dPrefill", _convolution),
     "linear_attn_causal_conv_update": ("CausalConv1dUpdate", _convolution),
     "linear_attn_chunk_gated_delta_rule": ("ChunkGatedDeltaRule", _flattened),
     "linear_attn_fused_gdn_gating": ("FusedGdnGating", _gating),

@@ -31,7 +31,8 @@ def searches_of(call: Call, entry: Entry, grid: Sequence[int]) -> list[Search]:
     if not entry.get("kernel_type"):
         raise Unanswerable("its entry in the mapping names no kernel")
     kernels = tuple(kernels_of(dict(entry)))
-    if query := translated(call, kernels[0]):
+    # What the profiler saw comes first in an observed entry, before the kernel that is measured.
+    if query := translated(call, kernels if entry.get("origin") == "observed" else kernels[:1]):
         return [query]
     if entry.get("category") == "communication":
         x = call.arg(0, TensorSpec)

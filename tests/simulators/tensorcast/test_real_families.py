@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("in_simulator")]
 STATES = ("unsupported", "unreadable")
 RANGES = "--batch 1-20 --context 200-700"
 COMPRESSED = {"compressor", "quant_lightning_indexer", "sparse_attn_sharedkv"}
-DELTA_RULE = {"CausalConv1d", "CausalConv1dUpdate", "ChunkGatedDeltaRule", "RecurrentGatedDeltaRule"}
+DELTA_RULE = {"CausalConv1dPrefill", "CausalConv1dUpdate", "ChunkGatedDeltaRule", "RecurrentGatedDeltaRule"}
 
 
 def planned_and_audited(opledger, tmp_path, stack, workload):

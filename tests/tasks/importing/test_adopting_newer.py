@@ -185,6 +185,13 @@ def test_measurements_join_an_adopted_database():
     assert exchanged == [("[256,256]", "11.00"), ("[500, 12]", "15.0")]
 
 
+def test_a_prompts_convolution_does_not_replace_an_adopted_decodes():
+    adopt(write_newer(THEIRS, V27, "CausalConv1d"), V27)
+    record(store_at(STORE), V27, timed(case("CausalConv1dPrefill", "bf16[16,96]; bf16[4,96]"), 99), grid=(48, 8, 2))
+    publish(store_at(STORE))
+    assert_intact(TABLES[V27]["CausalConv1d"], table(V27, "CausalConv1d"))
+
+
 def test_the_user_can_publish_it_for_the_older_reader_which_has_it_mended():
     holed = line("8,64;;64", "DT_BF16;DT_UNDEFINED;DT_BF16", "8,64", "DT_BF16", 4)
     directory = write_newer(THEIRS, V23, "Compressor", *COLLECTIVES, RmsNorm=[holed])

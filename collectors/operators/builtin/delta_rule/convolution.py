@@ -77,10 +77,13 @@ def step_convolution(weight: Tensor, state: Tensor, npu: bool) -> Convolve:
     return convolve
 
 
-class CausalConv1d(Operator):
-    """One prompt. Inputs: x (T, channels); the weight (width, channels)."""
+class CausalConv1dPrefill(Operator):
+    """One prompt. Inputs: x (T, channels); the weight (width, channels).
 
-    kernel_type = "CausalConv1d"
+    A profiler says CausalConv1d for a decode too, so that name is left to the rows of captures and adopted databases.
+    """
+
+    kernel_type = "CausalConv1dPrefill"
     ascend = Reference("torch.ops._C_ascend.npu_causal_conv1d_custom", ("aclnnCausalConv1d",))
 
     def outputs(self, case: Case) -> Sequence[TensorSpec]:
@@ -121,7 +124,7 @@ class CausalConv1d(Operator):
         return case.inputs[0].numel * case.inputs[1].shape[0]
 
 
-class CausalConv1dUpdate(CausalConv1d):
+class CausalConv1dUpdate(CausalConv1dPrefill):
     """One token of each of T requests, with the same inputs. Their state, (T, width - 1, channels), is no slot."""
 
     kernel_type = "CausalConv1dUpdate"

@@ -101,7 +101,7 @@ rules:
 
   # Gated delta-rule attention. These calls do not look like their kernels' rows, and are answered by copies.
   - {ops: tensor_cast.linear_attention, kernels: [GatedDeltaNetPrefill, GatedDeltaNetDecode]}
-  - {ops: tensor_cast.linear_attn_causal_conv, kernels: CausalConv1d}
+  - {ops: tensor_cast.linear_attn_causal_conv, kernels: CausalConv1dPrefill}
   - {ops: tensor_cast.linear_attn_causal_conv_update, kernels: CausalConv1dUpdate}
   - {ops: tensor_cast.linear_attn_fused_gdn_gating, kernels: FusedGdnGating}
   - {ops: tensor_cast.linear_attn_chunk_gated_delta_rule, kernels: ChunkGatedDeltaRule}

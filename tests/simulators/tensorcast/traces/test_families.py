@@ -1,10 +1,12 @@
 """The calls of today's model families: the cases that they become, and the copies that answer them."""
 
+from collections import Counter
+
 import pytest
 from made_up import CPU, case
 from simulated import CATALOGUE, attention, event, host, ids, t
 
-from opledger.simulators.tensorcast.mapping.generate import mapping_for
+from opledger.simulators.tensorcast.mapping.generate import ObservedKernels, kernels_of, mapping_for
 from opledger.simulators.tensorcast.respelling.plan import respelling_of
 from opledger.simulators.tensorcast.traces import cases_of
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
@@ -71,7 +73,7 @@ def respelled(tmp_path, cases, ranges=True):
         (rule("recurrent", 5, 1), "RecurrentGatedDeltaRule", (5, 4, 32)),
         (gating(1, 70), "FusedGdnGating", (70, 1, 32)),
         (gating(5, 1), "FusedGdnGating", (5, 1, 32)),
-        (event("linear_attn_causal_conv", [t(1, 256, 70), 4]), "CausalConv1d", (70, 256)),
+        (event("linear_attn_causal_conv", [t(1, 256, 70), 4]), "CausalConv1dPrefill", (70, 256)),
         (event("linear_attn_causal_conv_update", [t(5, 256, 1), 4]), "CausalConv1dUpdate", (5, 256)),
         (layer(0), "GatedDeltaNetPrefill", (3, 64)),
         (layer(700), "GatedDeltaNetDecode", (3, 64)),
@@ -92,6 +94,16 @@ def test_a_call_becomes_its_kernels_case_and_a_copy_of_that_has_the_calls_shape(
     table = entry.get("alternate_kernel_types", [entry["kernel_type"]])[-1]
     assert (own.kernel_type, own.inputs[0].shape) == (kernel, first)
     assert as_read(spec.shape for spec in asked.inputs[: entry.get("tc_input_count")]) in map(as_read, copies[table])
+
+
+def test_what_the_profiler_saw_neither_joins_the_phases_nor_changes_the_cases(planner):
+    ran = dict.fromkeys(("CausalConv1dPrefill", "CausalConv1dUpdate"), "CausalConv1d") | {"ChunkGatedDeltaRule": "FwdO"}
+    mapping = mapping_for(CPU, evidence=ObservedKernels(launched={own: Counter([ran[own]]) for own in ran}))
+    convolutions = (event(f"linear_attn_causal_conv{end}", [t(1, 256, 1), 4]) for end in ("", "_update"))
+    events = [*convolutions, rule("chunk", 1, 70)]
+    for each, call in zip(events, planner.trace(events).calls, strict=True):
+        assert "CausalConv1d" not in kernels_of(mapping["operator_mappings"][call.op])
+        assert cases_of(call, mapping, *planner.arguments(CPU)[1:]) == list(planner.cases(each))
 
 
 def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tmp_path):
