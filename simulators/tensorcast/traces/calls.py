@@ -66,7 +66,7 @@ class Call:
     # Whether a vision tower makes the call, whose sizes go by the step's images and not by its tokens.
     in_tower: bool = False
     # Other calls of the step, which show what this one's arguments leave open: for DeepSeek-V4's attention those of
-    # its layer, and for a compressor all compressors.
+    # its layer, for a compressor all compressors, and for a whole layer of linear attention the first full one.
     related: tuple["Call", ...] = ()
 
     @property

@@ -20,6 +20,8 @@ from opledger.simulators.tensorcast.traces.latent import even_lengths
 # The simulator's optimiser does not tell a model that its requests have a state. Each decode then calls a prompt's
 # kernel in place of one of these, with a token for each request.
 _WITHOUT_STATE = {"CausalConv1dUpdate": "CausalConv1dPrefill", "RecurrentGatedDeltaRule": "ChunkGatedDeltaRule"}
+# The most tokens that a request has in a decode: one, and five that are predicted.
+_MOST_DECODED = 6
 
 
 def translated(call: Call, kernels: Sequence[str]) -> Query | None:
@@ -59,12 +61,23 @@ def _convolution(call: Call, kernel: str) -> Query:
 
 
 def _whole_layer(call: Call, kernel: str) -> Query:
-    """A step whose first position is not 0 is taken for a decode."""
-    positions = call.arg(2, Values).shown if call.args[2:3] != (None,) else ()
     names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
     attrs = {name: call.arg(index, int) for index, name in enumerate(names, 3)}
-    phase = "decode" if positions and positions[0] else "prefill"
-    return _row(PHASED_LAYER[phase], _first(call), attrs=attrs)
+    return _row(PHASED_LAYER["decode" if _decodes(call) else "prefill"], _first(call), attrs=attrs)
+
+
+def _decodes(call: Call) -> bool:
+    """The call's positions count on from the context in a decode, just as in a prompt's later chunk.
+
+    Only the step's full attention shows how the tokens divide among requests.
+    """
+    positions = call.arg(2, Values).shown if call.args[2:3] != (None,) else ()
+    if not positions or not positions[0]:
+        return False
+    if not call.related:
+        raise Unanswerable("the trace lacks the full attention that tells a decode from a prompt's later chunk")
+    attention = call.related[0]
+    return max(attention.lengths(7, attention.shape(4, 2)[0])) <= _MOST_DECODED
 
 
 def _patches(call: Call, kernel: str) -> Query | None:

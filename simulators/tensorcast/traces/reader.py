@@ -99,7 +99,7 @@ def _read_events(name: str, events: Iterable[Any]) -> Trace:
         counts[position] += 1
         order.append(position)
     width, routing = _tensor_parallel(calls), _routing(calls)
-    tower, related = _tower(calls), _related(calls, order)
+    tower, related = _tower(calls), _related(calls, order) | _full_attention(calls)
     placed = (
         replace(
             call,
@@ -163,6 +163,12 @@ def _related(calls: list[Call], order: Sequence[int]) -> dict[int, tuple[Call, .
         elif calls[position].name in ("compressor", "quant_lightning_indexer", "scatter_nd_update_mla"):
             layer.append(calls[position])
     return related
+
+
+def _full_attention(calls: list[Call]) -> dict[int, tuple[Call, ...]]:
+    """The step's first paged attention, for each position of a linear attention."""
+    paged = [call for call in calls if call.name in ("attention", "attention_quant") and call.args[6:7] != (None,)]
+    return {at: tuple(paged[:1]) for at, call in enumerate(calls) if call.name == "linear_attention"}
 
 
 def _tensor_parallel(calls: list[Call]) -> int | None:

@@ -26,8 +26,8 @@ def gating(*tokens):
     return event("linear_attn_fused_gdn_gating", [*[t(*tokens, 1, 32)] * 2, *[t(*tokens, 2)] * 2, t(4), t(4), 2])
 
 
-def layer(first):
-    return event("linear_attention", [t(1, 3, 64), None, host([first, first + 1, first + 2]), 2, 4, 32, 32, 4])
+def layer(first, tokens=3):
+    return event("linear_attention", [t(1, tokens, 64), None, host([*range(first, first + tokens)]), 2, 4, 32, 32, 4])
 
 
 def hash_gate(own, tokens):
@@ -76,7 +76,6 @@ def respelled(tmp_path, cases, ranges=True):
         (event("linear_attn_causal_conv", [t(1, 256, 70), 4]), "CausalConv1dPrefill", (70, 256)),
         (event("linear_attn_causal_conv_update", [t(5, 256, 1), 4]), "CausalConv1dUpdate", (5, 256)),
         (layer(0), "GatedDeltaNetPrefill", (3, 64)),
-        (layer(700), "GatedDeltaNetDecode", (3, 64)),
         (event("aten.convolution", [t(20, 3, 2, 4, 4), t(8, 3, 2, 4, 4), t(8)]), "Conv3D", (20, 3, 2, 4, 4)),
         (event("apply_rope_inplace", [*[t(1, 5, 512)] * 3, True, False, 64]), "InplacePartialRotaryMul", (5, 512)),
         (event("hc_post", [t(1, 64), t(1, 1, 4, 64), fp32(1, 1, 4), fp32(1, 1, 4, 4), 4]), "HcPost", (1, 64)),
@@ -94,6 +93,25 @@ def test_a_call_becomes_its_kernels_case_and_a_copy_of_that_has_the_calls_shape(
     table = entry.get("alternate_kernel_types", [entry["kernel_type"]])[-1]
     assert (own.kernel_type, own.inputs[0].shape) == (kernel, first)
     assert as_read(spec.shape for spec in asked.inputs[: entry.get("tc_input_count")]) in map(as_read, copies[table])
+
+
+@pytest.mark.parametrize(
+    ("requests", "length", "context", "phase"),
+    [
+        (48, 1, 700, "Decode"),
+        (8, 6, 700, "Decode"),
+        (1, 48, 700, "Prefill"),
+        (2, 24, 700, "Prefill"),
+        (8, 6, 0, "Prefill"),
+    ],
+)
+def test_a_whole_layer_takes_its_phase_from_the_steps_full_attention(
+    planner, tmp_path, requests, length, context, phase
+):
+    call, _ = planner.trace([layer(context, 48), attention(requests, length, context)]).calls
+    (own,) = cases_of(call, *planner.arguments(CPU))
+    assert (own.kernel_type, own.inputs[0].shape) == (f"GatedDeltaNet{phase}", (48, 64))
+    assert respelled(tmp_path, [own], ranges=False)[1] == {"respelled_linear_attention": {((1, 48, 64),)}}
 
 
 def test_what_the_profiler_saw_neither_joins_the_phases_nor_changes_the_cases(planner):
@@ -134,6 +152,7 @@ def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tm
         ([event("aten.linspace", [0, 7, 20], fp32(20))], "unreadable", "takes none"),
         ([*sparse_layer(5, 133, compressor(4, 5), compressor(128, 5))], "unreadable", "two ratios have equal caches"),
         (sparse_layer(5, 128)[1:], "unsupported", "lacks the cache write"),
+        ([layer(700)], "unsupported", "lacks the full attention"),
         ([event("linear_attn_causal_conv", [t(256, 70), 4])], "unsupported", "should have 3 axes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
