@@ -22,11 +22,15 @@ def expose_custom_operators() -> None:
         os.environ["ASCEND_CUSTOM_OPP_PATH"] = ":".join(filter(None, paths))
 
 
-def custom_operator(name: str) -> Any:
-    """`torch.ops._C_ascend.<name>`, which vllm-ascend registers on request."""
+def has_custom_operator(name: str) -> bool:
+    """Whether this release has `torch.ops._C_ascend.<name>`, which vllm-ascend registers on request."""
     if not _module("utils").enable_custom_op():
         raise NotImplementedError("vllm-ascend's custom operators do not load; it may have been built without them")
-    if not hasattr(torch.ops._C_ascend, name):
+    return hasattr(torch.ops._C_ascend, name)
+
+
+def custom_operator(name: str) -> Any:
+    if not has_custom_operator(name):
         raise NotImplementedError(f"this release of vllm-ascend has no {name}")
     return getattr(torch.ops._C_ascend, name)
 

@@ -26,6 +26,7 @@ from opledger.core.tensors import FLOATS
 # A convolution that has its weight and its state, and takes (tokens, channels).
 Convolve = Callable[[Tensor], Tensor]
 
+_KERNEL = "npu_causal_conv1d_custom"
 # The index by which vLLM marks a request that only pads a batch.
 _PADDING = -1
 
@@ -40,30 +41,36 @@ def prompt_convolution(weight: Tensor, tokens: int, npu: bool) -> Convolve:
     """Over one prompt, before which there are zeros."""
     width, channels = weight.shape
     if npu:
-        return _ascend_prompt_convolution(weight, tokens)
+        return _ascend_convolution(weight, weight.new_zeros(1, width - 1, channels), [0, tokens], decode=False)
     filters, functional = weight.T.unsqueeze(1).contiguous(), torch.nn.functional
     return lambda x: functional.silu(torch.conv1d(x.T, filters, padding=width - 1, groups=channels)[:, :tokens]).T
 
 
-def _ascend_prompt_convolution(weight: Tensor, tokens: int) -> Convolve:
-    kernel, state = custom_operator("npu_causal_conv1d_custom"), weight.new_zeros(1, len(weight) - 1, weight.shape[1])
-    # Where the prompt starts and ends, its line of the state, and that it does not start from that line.
-    request = [0, tokens], [0], [0]
-    silu_of_a_prompt = 1, _PADDING, 0
-    if kernel.default._schema.arguments[0].name != "output":
-        return lambda x: kernel(x, weight, state, None, *request, [], *silu_of_a_prompt)
-    # Releases after 0.18 take the output first, and tensors for the lists.
-    output, lists = (
-        weight.new_empty(tokens, weight.shape[1]),
-        [weight.new_tensor(x, dtype=torch.int32) for x in request],
-    )
-    return lambda x: kernel(
-        output, x, weight, state, None, lists[0], lists[1], lists[2].bool(), None, *silu_of_a_prompt
-    )
+def _takes_an_output() -> bool:
+    """From vllm-ascend 0.20.2 the kernel takes its output first, and the engine decodes with it too."""
+    return bool(custom_operator(_KERNEL).default._schema.arguments[0].name == "output")
+
+
+def _ascend_convolution(weight: Tensor, state: Tensor, starts: list[int], decode: bool) -> Convolve:
+    """Each request has a line of `state`. `starts` has the first token of each, and then the number of tokens."""
+    kernel = custom_operator(_KERNEL)
+    # After the starts and the lines: that a prompt does not start from its line, and no tokens that were predicted.
+    requests: list[Any] = [starts, list(range(len(state))), [] if decode else [0], []]
+    silu, mode = 1, int(decode)
+    if not _takes_an_output():
+        return lambda x: kernel(x, weight, state, None, *requests, silu, _PADDING, mode)
+    # From 0.23 the lists are tensors.
+    if "Tensor" in str(kernel.default._schema.arguments[5].type):
+        dtypes = torch.int32, torch.int32, torch.bool, torch.int32
+        requests = [weight.new_tensor(x, dtype=dtype) if x else None for x, dtype in zip(requests, dtypes, strict=True)]
+    output = weight.new_empty(starts[-1], weight.shape[1])
+    return lambda x: kernel(output, x, weight, state, None, *requests, silu, _PADDING, mode)
 
 
 def step_convolution(weight: Tensor, state: Tensor, npu: bool) -> Convolve:
     """Over one new token of each request. `state` holds their last inputs, and moves on by one."""
+    if npu and _takes_an_output():
+        return _ascend_convolution(weight, state, list(range(len(state) + 1)), decode=True)
     if npu:
         kernel = triton_module("mamba.causal_conv1d").causal_conv1d_update_npu
         lines = torch.arange(len(state), dtype=torch.int32, device=state.device)
@@ -128,10 +135,6 @@ class CausalConv1dUpdate(CausalConv1dPrefill):
     """One token of each of T requests, with the same inputs. Their state, (T, width - 1, channels), is no slot."""
 
     kernel_type = "CausalConv1dUpdate"
-    ascend = Reference("vllm_ascend.ops.triton.mamba.causal_conv1d.causal_conv1d_update_npu")
-
-    def ascend_limit(self, case: Case) -> str:
-        return ""
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         x, (width, channels) = case.inputs[0], case.inputs[1].shape

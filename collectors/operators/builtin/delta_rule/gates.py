@@ -1,6 +1,7 @@
 """The gates around the delta rule: those that it takes, and the gated norm of what it gives."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opledger.collectors.operators import (
@@ -20,7 +21,7 @@ from opledger.collectors.operators import (
 )
 from opledger.collectors.operators.builtin.norm import EPSILON, rms_normalised
 from opledger.collectors.operators.tokens import TokenAxes
-from opledger.collectors.operators.vllm_ascend import triton_module
+from opledger.collectors.operators.vllm_ascend import custom_operator, triton_module
 from opledger.core.tensors import FLOATS
 
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -32,13 +33,23 @@ def exact_gates(query: Tensor, key: Tensor, b: Tensor, a: Tensor, a_log: Tensor,
     return query, key, 1 / (1 + (-b).exp()), -exact(a_log).exp() * (1 + (a + exact(dt_bias)).exp()).log()
 
 
+def _ascend_gates(a_log: Tensor, dt_bias: Tensor) -> Callable[[Tensor, Tensor], Any]:
+    """The engine launches a custom operator from vllm-ascend 0.21 to 0.23. Otherwise, and on an A5, it uses Triton."""
+    with suppress(NotImplementedError):
+        # It wants both weights in one dtype. The engine keeps A_log in fp32, and converts dt_bias in each call.
+        custom, wide = custom_operator("npu_fused_gdn_gating"), a_log.float()
+        return lambda a, b: custom(wide, a, b, dt_bias.float())
+    kernel = triton_module("fused_gdn_gating").fused_gdn_gating_patch
+    return lambda a, b: kernel(a_log, a, b, dt_bias)
+
+
 def gating(a_log: Tensor, dt_bias: Tensor, npu: bool) -> Callable[[Tensor, Tensor, Tensor, Tensor], _Four]:
     """From the query, key, b and a, it gives the first two at length 1, beta, and the logarithm of the decay."""
     if npu:
-        unit, gates = triton_module("fla.l2norm").l2norm_fwd, triton_module("fused_gdn_gating").fused_gdn_gating_patch
+        unit, gates = triton_module("fla.l2norm").l2norm_fwd, _ascend_gates(a_log, dt_bias)
 
         def on_ascend(query: Tensor, key: Tensor, b: Tensor, a: Tensor) -> _Four:
-            g, beta = gates(a_log, a, b, dt_bias)
+            g, beta = gates(a, b)
             return unit(query), unit(key), beta[0], g[0]
 
         return on_ascend

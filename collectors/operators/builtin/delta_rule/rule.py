@@ -3,6 +3,7 @@
 S = exp(g) S;  S += key (beta (value - key S));  output = query S / sqrt(key dim)
 """
 
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -25,13 +26,16 @@ from opledger.collectors.operators import (
     torch_npu,
 )
 from opledger.collectors.operators.tokens import TokenAxes
-from opledger.collectors.operators.vllm_ascend import triton_module
+from opledger.collectors.operators.vllm_ascend import custom_operator, has_custom_operator, triton_module
 from opledger.core.tensors import FLOATS
 
 # The rule with its state. It takes the query, key, value, beta and g, each with tokens first and heads second.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
+_RECURRENT = "npu_recurrent_gated_delta_rule"
 _CHUNK = 64
+# The tokens that vllm-ascend's triangular solver takes at once, and the elements that its cumulative sum does.
+_SOLVED_TOKENS, _SUMMED_ELEMENTS = 1216, 2**18
 # The tokens that are checked at each end of a prompt: more than a chunk, so that a state is handed on among them.
 _CHECKED = 80
 # The inputs decay by about 0.2 a token, so that the state has forgotten all that lies this far back.
@@ -92,6 +96,28 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, beta: Tensor, g: Tenso
     return torch.cat(outputs, 1)[:, :tokens].transpose(0, 1).to(value.dtype)
 
 
+def _chunk_indices(tokens: int, heads: int, device: Any) -> SimpleNamespace:
+    """What the engine works out on the host once a step, so that no layer has to wait for the device."""
+    utils, ends = triton_module("fla.utils"), torch.tensor([0, tokens], dtype=torch.int32)
+    summed_tokens = 1 << (max(_SUMMED_ELEMENTS // (heads * _CHUNK), 1) - 1).bit_length()
+    indices = {
+        "chunk_indices_chunk64": utils.prepare_chunk_indices(ends, _CHUNK),
+        "chunk_offsets_chunk64": utils.prepare_chunk_offsets(ends, _CHUNK),
+        "update_chunk_offsets_chunk64": utils.prepare_update_chunk_offsets(ends, _CHUNK),
+        "final_chunk_indices_chunk64": utils.prepare_final_chunk_indices(ends, _CHUNK),
+        "chunk_indices_large_block": utils.prepare_chunk_indices(ends, _SOLVED_TOKENS),
+        "block_indices_cumsum": utils.prepare_chunk_indices(ends, summed_tokens),
+    }
+    return SimpleNamespace(
+        **{name: tensor.to(device) for name, tensor in indices.items()},
+        cu_seqlens_host=(0, tokens),
+        chunk_indices_chunk64_host=tuple(indices["chunk_indices_chunk64"].flatten().tolist()),
+        # No request is empty, so none has to be left out.
+        cu_seqlens_kern=None,
+        keep_meta=None,
+    )
+
+
 def prompt_rule(state: Tensor, tokens: int, npu: bool) -> Rule:
     """Over one prompt. `state` is that of one request, and holds zeros."""
     if not npu:
@@ -104,10 +130,12 @@ def prompt_rule(state: Tensor, tokens: int, npu: bool) -> Rule:
     }
     kernel = FunctionType(forward.__code__, forward.__globals__ | alone, argdefs=forward.__defaults__)
     ends, scale = torch.tensor([0, tokens], dtype=torch.int32, device=state.device), state.shape[2] ** -0.5
+    takes_indices = "prebuilt_meta" in forward.__code__.co_varnames
+    prebuilt = {"prebuilt_meta": _chunk_indices(tokens, state.shape[1], state.device)} if takes_indices else {}
 
     def rule(query: Tensor, key: Tensor, value: Tensor, beta: Tensor, g: Tensor) -> Tensor:
         inputs = (x.contiguous().unsqueeze(0) for x in (query, key, value, g, beta))
-        output: Tensor = kernel(*inputs, scale, state, True, ends)[1][0]
+        output: Tensor = kernel(*inputs, scale, state, True, ends, **prebuilt)[1][0]
         return output
 
     return rule
@@ -127,10 +155,16 @@ def step_rule(state: Tensor) -> Rule:
 
 
 def ascend_step_rule(state: Tensor) -> Rule:
-    """CANN's own kernel, which Qwen3-Next decodes with. It takes only a bf16 state, with the value dim first."""
+    """The engine's kernel from vllm-ascend 0.20.2, and before that CANN's own, which takes only a bf16 state.
+
+    Both want the value dim of the state first.
+    """
     stored, lines = state.mT.contiguous(), torch.arange(len(state), dtype=torch.int32, device=state.device)
-    requests = {"actual_seq_lengths": torch.ones_like(lines), "ssm_state_indices": lines}
-    kernel, scale = torch_npu.npu_recurrent_gated_delta_rule, state.shape[2] ** -0.5
+    custom, scale = has_custom_operator(_RECURRENT), state.shape[2] ** -0.5
+    kernel = custom_operator(_RECURRENT) if custom else torch_npu.npu_recurrent_gated_delta_rule
+    # The engine's kernel takes the position of the first token before the requests' lengths.
+    lengths = lines.new_tensor([0] * custom + [1] * len(state))
+    requests = {"actual_seq_lengths": lengths, "ssm_state_indices": lines}
     return lambda query, key, value, beta, g: kernel(query, key, value, stored, beta=beta, g=g, scale=scale, **requests)
 
 
@@ -189,7 +223,7 @@ class RecurrentGatedDeltaRule(_DeltaRule):
     """One token of each of T requests, as Qwen3.5 decodes. Their fp32 state is no slot."""
 
     kernel_type = "RecurrentGatedDeltaRule"
-    ascend = Reference("vllm_ascend.ops.triton.fla.sigmoid_gating.fused_sigmoid_gating_delta_rule_update")
+    ascend = Reference(f"torch.ops._C_ascend.{_RECURRENT}")
 
     def inputs(self, case: Case, make: Maker) -> list[Any]:
         return [*super().inputs(case, make), make.normal(self.state(case, case.inputs[0].shape[0]))]
@@ -199,6 +233,12 @@ class RecurrentGatedDeltaRule(_DeltaRule):
         return lambda: rule(*tensors[:5])
 
     def npu(self, case: Case, tensors: list[Any]) -> Call:
+        if has_custom_operator(_RECURRENT):
+            rule = ascend_step_rule(tensors[5])
+            return lambda: rule(*tensors[:5])
+        # That module came with 0.19.1, whose engine has left the Triton kernel of 0.18 for CANN's.
+        if importlib.util.find_spec("vllm_ascend.ops.gdn"):
+            raise NotImplementedError("this release of vllm-ascend decodes with a kernel that takes no fp32 state")
         kernel = triton_module("fla.sigmoid_gating").fused_sigmoid_gating_delta_rule_update
         query, key, value, beta, g, state = tensors
         # The kernel works out its gates, so it is given the a and b from which they come when its weights are 0.
