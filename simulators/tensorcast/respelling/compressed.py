@@ -19,6 +19,9 @@ _PREFILL_TOKENS = 5
 # The compressor whose keys are the indexer's. They have a cache of their own, without recent keys.
 _INDEXER_DIM = 128
 
+# The inputs of each call that a case answers.
+_Calls = Iterator[list[TensorSpec]]
+
 
 def chosen_keys(ratio: int, length: int, topk: int) -> int:
     """How many compressed keys the simulator lists for each token, after the recent ones."""
@@ -47,32 +50,36 @@ def _lengths(case: Case) -> list[TensorSpec]:
     return [TensorSpec((case.attrs["batch_size"],), "int64")] * 2
 
 
-def _compressor(case: Case) -> list[TensorSpec]:
+def _compressor(case: Case) -> _Calls:
     dim = case.attrs["head_dim"]
-    return [_batched(case.inputs[0].shape), _cache(case, dim, _WINDOW * (dim != _INDEXER_DIM)), *_lengths(case)]
+    yield [_batched(case.inputs[0].shape), _cache(case, dim, _WINDOW * (dim != _INDEXER_DIM)), *_lengths(case)]
 
 
-def _indexer(case: Case) -> list[TensorSpec]:
-    shape = case.inputs[0].shape
-    return [_batched(shape), _batched(shape[:2]), _cache(case, shape[2], 0), *_lengths(case)]
+def _indexer(case: Case) -> _Calls:
+    """Each rank runs all heads, but the simulator asks with its share of them, at any degree of tensor parallelism."""
+    tokens, heads, dim = case.inputs[0].shape
+    for own in (count for count in range(heads, 0, -1) if heads % count == 0):
+        yield [_batched((tokens, own, dim)), _batched((tokens, own)), _cache(case, dim, 0), *_lengths(case)]
 
 
-def _attention(case: Case) -> list[TensorSpec]:
+def _attention(case: Case) -> _Calls:
     """A decode reads the cache. A prefill reads its new keys and their compressed ones, and names the cache last."""
     (tokens, heads, dim), attrs, ratio = case.inputs[0].shape, case.attrs, case.attrs["cmp_ratio"]
     keys = attrs["window"] + chosen_keys(ratio, max(attrs["actual_seq_lengths_kv_values"]), attrs.get("topk", 0))
     query, cache = _batched((tokens, heads, dim)), _cache(case, dim, max(attrs["window"], _WINDOW))
     rest = [TensorSpec((heads,), "fp32"), _batched((tokens, keys), "int32")]
     if _is_decode(case):
-        return [query, cache, *rest]
-    return [query, _batched((tokens + (tokens // ratio if ratio > 1 else 0), dim)), *rest, cache]
+        yield [query, cache, *rest]
+    else:
+        yield [query, _batched((tokens + (tokens // ratio if ratio > 1 else 0), dim)), *rest, cache]
 
 
-def _spelling(name: str, kernel: str, inputs_of: Callable[[Case], list[TensorSpec]]) -> Spelling:
+def _spelling(name: str, kernel: str, calls_of: Callable[[Case], _Calls]) -> Spelling:
     def spell(cases: Sequence[Case]) -> Iterator[Spelled]:
         for case, whole in declared(cases):
-            inputs = inputs_of(whole)
-            yield Spelled(case, inputs, inputs[:1], whole, tuple(inputs))
+            for inputs in calls_of(whole):
+                # No copy is on a curve with another, not even with one of the same case.
+                yield Spelled(case, inputs, inputs[:1], (whole, inputs[0]), tuple(inputs))
 
     how = "with all of the call's tensors, since only the cache's size shows the layer and the context"
     # The exact look-up would pad the cache's blocks, and so take one layer's row for another's.

@@ -151,7 +151,9 @@ def _compressor(call: Call, kernel: str) -> Query:
 
 
 def _indexer(call: Call, kernel: str) -> Query:
-    query = TensorSpec(_first(call).shape, "int8")
+    """The simulator divides the heads among the ranks. The engine gives each rank all of them."""
+    tokens, heads, *dim = _first(call).shape
+    query = TensorSpec((tokens, heads * call.arg(4, int), *dim), "int8")
     return _row(kernel, query, attrs={"topk": call.arg(3, int)} | _requests(call, 5, query.shape[0], 6))
 
 

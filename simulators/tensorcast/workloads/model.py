@@ -17,9 +17,10 @@ from opledger.simulators.common.points import every_point
 from opledger.simulators.tensorcast.process.model import SimulatedModel, Step
 from opledger.simulators.tensorcast.process.simulator import Simulator
 from opledger.simulators.tensorcast.traces import demand_of
-from opledger.simulators.tensorcast.workloads.points import probes
+from opledger.simulators.tensorcast.workloads.points import listed_points, probes
 from opledger.simulators.tensorcast.workloads.ranges import demand_over
 from opledger.simulators.tensorcast.workloads.sampled import step_model
+from opledger.simulators.tensorcast.workloads.unreadable import answers_one_step
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ class Model:
             wanted = [(each, probe) for each in layouts.simulated for probe in probes(self.workload, each, experts)]
             steps = self.simulated.steps([(layout, probe.point) for layout, probe in wanted])
             probed = [(probe, step) for (_, probe), step in zip(wanted, steps, strict=True)]
-            demand, lookups = demand_over(self.workload, probed, *stack)
+            one_by_one = any(answers_one_step(call) for step in steps for call in step.trace.calls)
+            points = listed_points(self.workload) if one_by_one else []
+            listed = self.steps(layouts.simulated, points) if points else []
+            demand, lookups = demand_over(self.workload, probed, listed, *stack)
             if self.workload.is_aimed and steps:
                 model, held_out = step_model(self.workload, steps, lookups)
         demand.unsupported.extend(layouts.refusals(self.workload.name, len(shape.ranks)))

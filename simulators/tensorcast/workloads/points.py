@@ -12,6 +12,8 @@ from opledger.core.workload import Layout, ModelWorkload, Phase, Point, Sizes, l
 _ROUNDING = 0.9
 # The odd step that is simulated may fall this much short of the largest.
 _NEGLIGIBLE = 1.005
+# The most steps of one layout that are simulated one by one, for the calls that are not interpolated.
+MOST_LISTED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,20 @@ def probes(workload: ModelWorkload, layout: Layout, experts: int) -> list[Probe]
         counts = range(1, workload.prompts_at_once(context.low) + 1)
         found += (Probe(Point("prefill", requests, context.low), for_tower=True) for requests in counts)
     return found
+
+
+def listed_points(workload: ModelWorkload) -> list[Point]:
+    """Every step of a workload with one context and listed batches. Any other has none, and so has one with too many.
+
+    Steps that differ only in their context would look alike to the reader in a layer whose cache does not grow.
+    """
+    context, batches = workload.context.low, workload.batch.spans if "decode" in workload.phases else ()
+    prompts = workload.prompts_at_once(context) if "prefill" in workload.phases else 0
+    ranged = context < workload.context.high or any(low < high for low, high in batches)
+    if ranged or len(batches) + prompts > MOST_LISTED_STEPS:
+        return []
+    decodes = (Point("decode", batch, context) for batch, _ in batches)
+    return [*decodes, *(Point("prefill", requests + 1, context) for requests in range(prompts))]
 
 
 def _probe(workload: ModelWorkload, point: Point) -> Probe:

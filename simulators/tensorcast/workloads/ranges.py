@@ -20,13 +20,13 @@ from opledger.simulators.common.steps import Rule
 from opledger.simulators.tensorcast.matching.padding import padded_sizes
 from opledger.simulators.tensorcast.process.model import Step
 from opledger.simulators.tensorcast.respelling.by_tokens import PHASED_LAYER
-from opledger.simulators.tensorcast.traces import Trace, Unanswerable, demand_of
+from opledger.simulators.tensorcast.traces import Call, Trace, Unanswerable, demand_of
 from opledger.simulators.tensorcast.traces.calls import Query
 from opledger.simulators.tensorcast.traces.families import as_the_optimiser_decodes
 from opledger.simulators.tensorcast.traces.needs import case_for, searches_for
 from opledger.simulators.tensorcast.workloads.curves import Place, pieces, place_of, with_pieces
 from opledger.simulators.tensorcast.workloads.points import Probe
-from opledger.simulators.tensorcast.workloads.unreadable import check_between_sizes
+from opledger.simulators.tensorcast.workloads.unreadable import answers_one_step, check_between_sizes
 
 # The kernels whose row of one token the interpolator keeps on their curve.
 _KEEP_ONE = ("MatMulV2", "QuantBatchMatmulV3")
@@ -55,22 +55,27 @@ class Called:
 def demand_over(
     workload: ModelWorkload,
     probed: Sequence[tuple[Probe, Step]],
+    listed: Sequence[Step],
     mapping: Mapping[str, Any],
     catalogue: Catalogue,
     kind: DeviceKind,
     grid: Sequence[int],
 ) -> tuple[Demand, list[list[Called]]]:
-    """The demand of a workload's full grid, and each probe's look-ups. A call's share is divided among its cases."""
+    """The demand of a workload's full grid, and each probe's look-ups. A call's share is divided among its cases.
+
+    `listed` is all of the workload's steps, or none. They give the cases of the calls that are not interpolated.
+    """
     shares: dict[Case, float] = defaultdict(float)
     refused: dict[tuple[str, str], float] = defaultdict(float)
     ops: dict[Case, set[str]] = defaultdict(set)
     free, steps, lookups = 0.0, [step for probe, step in probed if not probe.for_tower], list[list[Called]]()
-    towers = [_tower_of(step.trace) for probe, step in probed if probe.for_tower]
+    towers = [_part_of(step.trace, lambda call: call.in_tower) for probe, step in probed if probe.for_tower]
     in_towers: dict[str, list[Case]] = defaultdict(list)
     for need in demand_of(towers, mapping, catalogue, kind, grid).needs:
         shares[need.case], ops[need.case] = 0.0, set(need.ops)
         for op in need.ops if need.calls else ():
             in_towers[op].append(need.case)
+    one_by_one = 0.0
     # Attention's grid is the dearest to build, and the probes of one phase share it.
     built: dict[str, Case] = {}
 
@@ -84,6 +89,9 @@ def demand_over(
         if probe.for_tower:
             continue
         for call, count, share in zip(step.trace.calls, step.trace.counts, step.trace.shares(len(steps)), strict=True):
+            if listed and answers_one_step(call):
+                one_by_one += share
+                continue
             try:
                 check_between_sizes(call, step.trace, mapping)
                 found = [(search, case_for(search, catalogue, kind)) for search in searches_for(call, mapping, grid)]
@@ -107,13 +115,20 @@ def demand_over(
                 for each in cases:
                     shares[each] += share / len(found) / len(cases)
                     ops[each].add(call.op)
+    exact = demand_of([_part_of(step.trace, answers_one_step) for step in listed], mapping, catalogue, kind, grid)
+    for need in exact.needs:
+        shares[need.case] += one_by_one * need.share
+        ops[need.case].update(need.ops)
+    for refusal in exact.unsupported:
+        refused[refusal.op, refusal.reason] += one_by_one * (refusal.share or 0)
+    free += one_by_one * exact.free_share
     needs = (DemandedCase(case, 0, shares[case], tuple(sorted(ops[case]))) for case in shares)
     return Demand(sorted(needs, key=lambda need: -need.share), Unsupported.ranked(refused), free), lookups
 
 
-def _tower_of(trace: Trace) -> Trace:
-    """The trace with its vision tower's calls alone."""
-    own = [call.in_tower for call in trace.calls]
+def _part_of(trace: Trace, wanted: Callable[[Call], bool]) -> Trace:
+    """The trace with the wanted calls alone."""
+    own = list(map(wanted, trace.calls))
     calls, counts = tuple(itertools.compress(trace.calls, own)), tuple(itertools.compress(trace.counts, own))
     return Trace(trace.name, calls, counts, tuple(itertools.compress(trace.times_us, own)), ())
 

@@ -43,8 +43,14 @@ def planned_and_audited(opledger, tmp_path, stack, workload):
             {"Compressor", "SparseAttnSharedkv"},
             set(),
         ),
+        (
+            "deepseek_v4",
+            "--batch 5,9 --context 701 --max-batched-tokens 1402 --tp 2 --ep 2",
+            {"Compressor", "SparseAttnSharedkv"},
+            {"cat"},
+        ),
     ],
-    ids=["Qwen3.5", "Qwen3-Next", "Qwen3-VL", "DeepSeek-V4", "one step of DeepSeek-V4"],
+    ids=["Qwen3.5", "Qwen3-Next", "Qwen3-VL", "DeepSeek-V4", "one step of DeepSeek-V4", "listed batches"],
 )
 def test_under_a_hundredth_is_unsupported_and_the_reader_answers_all_that_is_planned(
     opledger, tmp_path, kind, options, kernels, unreadable

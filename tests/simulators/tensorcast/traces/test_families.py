@@ -6,9 +6,13 @@ import pytest
 from made_up import CPU, case
 from simulated import CATALOGUE, attention, event, host, ids, t
 
+from opledger.core.workload import Layout, ModelWorkload, Sizes
 from opledger.simulators.tensorcast.mapping.generate import ObservedKernels, kernels_of, mapping_for
+from opledger.simulators.tensorcast.process.model import Step
 from opledger.simulators.tensorcast.respelling.plan import respelling_of
 from opledger.simulators.tensorcast.traces import cases_of
+from opledger.simulators.tensorcast.workloads.points import listed_points, probes
+from opledger.simulators.tensorcast.workloads.ranges import demand_over
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 
 LAYER = {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 32}
@@ -143,6 +147,36 @@ def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tm
     for call in calls:
         lengths = [(5,)] * 2 * (call.name != "sparse_attn_sharedkv")
         assert (*(spec.shape for spec in call.inputs), *lengths) in copies[f"respelled_{call.name}"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+def test_the_indexer_is_measured_with_all_heads_and_answers_for_a_ranks_share(planner, tmp_path, ranks):
+    tensors = [t(1, 5, 64 // ranks, 128), t(1, 5, 64 // ranks), t(7, 128, 128)]
+    (own,) = planner.cases(event("quant_lightning_indexer", [*tensors, 32, ranks, host([701] * 5), host([1] * 5)]))
+    assert (own.inputs[0].shape, CATALOGUE[own.kernel_type].ascend_limit(own)) == ((5, 64, 128), "")
+    asked = ((1, 5, 64 // ranks, 128), (1, 5, 64 // ranks), (7, 128, 128), (5,), (5,))
+    assert asked in respelled(tmp_path, [own])[1]["respelled_quant_lightning_indexer"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "context", "tokens"),
+    [("1,8", "700", [1, 8, 700, 1400]), ("1-8", "700", []), ("8", "700,800", []), ("64", "20", [])],
+)
+def test_each_step_of_one_context_and_listed_batches_gets_its_compressor(planner, tmp_path, batch, context, tokens):
+    sizes = [Sizes.parse(text, 0, 999) for text in ("1", "0", batch, context)]
+    workload = ModelWorkload("v4", tmp_path, sizes[0], None, None, *sizes[1:], ("decode", "prefill"), None, 1400)
+
+    def step(point):
+        new = point.new_tokens(Layout())
+        lengths = host([point.context + (point.phase == "decode")] * point.batch), host([new] * point.batch)
+        call = event("compressor", [t(1, point.batch * new, 64), t(9, 128, 512), 4, 512, 64, False, *lengths])
+        return Step(Layout(), point, planner.trace([call]))
+
+    probed = [(probe, step(probe.point)) for probe in probes(workload, Layout(), 0)]
+    demand, _ = demand_over(workload, probed, list(map(step, listed_points(workload))), *planner.arguments(CPU))
+    assert sorted(need.case.inputs[0].shape[0] for need in demand.needs) == tokens
+    assert [each.state for each in demand.unsupported] == ["unreadable"] * (not tokens)
+    assert sum(each.share for each in (*demand.needs, *demand.unsupported)) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
