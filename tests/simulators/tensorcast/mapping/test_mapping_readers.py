@@ -73,3 +73,12 @@ def test_the_newer_reader_tells_batches_apart_and_gets_no_copy_that_it_cannot_se
     assert hidden == (reader == "84fec85") != any(each.check == "reader" for each in findings)
     assert "respelled_add_rms_norm" in tables
     assert [each for each in verify(directory) if each.severity == "error"] == []
+
+
+def test_publishing_ranges_for_the_newer_reader_warns_that_the_delta_rule_goes_unanswered(tmp_path):
+    store = store_at(tmp_path)
+    save_answers_ranges(choose(store.rules(CPU), "reader: 04861ff"))
+    record(store, CPU, timed(case("CausalConv1dPrefill", "bf16[16,96]; bf16[4,96]"), 7))
+    (warning,) = (each for each in publish(store).findings if each.check == "reader")
+    assert warning.severity == "warning" and "at any size those of delta-rule attention" in warning.message
+    assert not list((store.database / str(CPU)).glob("respelled_*"))
