@@ -43,14 +43,8 @@ def planned_and_audited(opledger, tmp_path, stack, workload):
             {"Compressor", "SparseAttnSharedkv"},
             set(),
         ),
-        (
-            "deepseek_v4",
-            "--batch 5,9 --context 701 --max-batched-tokens 1402 --tp 2 --ep 2",
-            {"Compressor", "SparseAttnSharedkv"},
-            {"cat"},
-        ),
     ],
-    ids=["Qwen3.5", "Qwen3-Next", "Qwen3-VL", "DeepSeek-V4", "one step of DeepSeek-V4", "listed batches"],
+    ids=["Qwen3.5", "Qwen3-Next", "Qwen3-VL", "DeepSeek-V4", "one step of DeepSeek-V4"],
 )
 def test_under_a_hundredth_is_unsupported_and_the_reader_answers_all_that_is_planned(
     opledger, tmp_path, kind, options, kernels, unreadable
@@ -66,6 +60,19 @@ def test_under_a_hundredth_is_unsupported_and_the_reader_answers_all_that_is_pla
     named = {each["op"] for each in left["unsupported"]} | {"tensor_cast.dynamic_quantize_symmetric.default"}
     warned = [each for each in verified["findings"] if each["severity"] != "info"]
     assert [each for each in warned if each["check"] != "guessed" or each["place"] not in named] == []
+
+
+def test_listed_batches_of_deepseek_v4_are_answered_above_tp_1(opledger, tmp_path):
+    # An A3's indexer takes no other number of heads.
+    directory = model(tmp_path, "deepseek_v4", index_n_heads=64)
+    options = "--batch 5,9 --context 701 --max-batched-tokens 701 --tp 2 --ep 2"
+    plan, _, verified = planned_and_audited(opledger, tmp_path, A3_CALIBRATED, ("--model", directory, *options.split()))
+
+    assert plan["ok"] and {"Compressor", "SparseAttnSharedkv", "VllmQuantLightningIndexer"} <= plan["kernels"].keys()
+    ops = {f"tensor_cast.{name}.default" for name in COMPRESSED}
+    assert [each for each in plan["unsupported"] if each["op"] in ops] == []
+    # A step between the listed ones may be `unreadable`. One that was measured and is missed would be `guessed`.
+    assert [each for each in verified["findings"] if each["place"] in ops and each["check"] != "unreadable"] == []
 
 
 def test_the_optimiser_which_decodes_without_a_state_gets_every_answer_for_qwen3_5(opledger, in_simulator, tmp_path):
