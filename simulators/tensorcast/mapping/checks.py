@@ -33,7 +33,8 @@ def coverage_findings(mapping: Mapping[str, Any], tables: Collection[str], place
         message = (
             f"is for TensorCast {NEWER}, which cannot read the copies that answer attention, RoPE and experts between "
             "measured sizes, nor at any size those of delta-rule attention, of DeepSeek-V4, and of norms and "
-            f"arithmetic whose shapes it would mix up; `reader: {OLDER}` in the stack's overrides.yaml publishes them for the older one"
+            f"arithmetic whose shapes it would mix up; `reader: {OLDER}` in the stack's overrides.yaml publishes them "
+            "for the older one"
         )
         yield Finding("reader", "warning", message, place)
     named = (kernels_of(entry) for entry in queried_entries(mapping).values())
