@@ -18,6 +18,8 @@ _BLOCK = _WINDOW = 128
 _PREFILL_TOKENS = 5
 # The compressor whose keys are the indexer's. They have a cache of their own, without recent keys.
 _INDEXER_DIM = 128
+# The degrees of tensor parallelism at which attention is answered. The published models have 64 or 128 heads.
+_TENSOR_PARALLEL = (1, 2, 4, 8, 16, 32, 64, 128)
 
 # The inputs of each call that a case answers.
 _Calls = Iterator[list[TensorSpec]]
@@ -67,11 +69,11 @@ def _attention(case: Case) -> _Calls:
     (tokens, heads, dim), attrs, ratio = case.inputs[0].shape, case.attrs, case.attrs["cmp_ratio"]
     keys = attrs["window"] + chosen_keys(ratio, max(attrs["actual_seq_lengths_kv_values"]), attrs.get("topk", 0))
     query, cache = _batched((tokens, heads, dim)), _cache(case, dim, max(attrs["window"], _WINDOW))
-    rest = [TensorSpec((heads,), "fp32"), _batched((tokens, keys), "int32")]
-    if _is_decode(case):
-        yield [query, cache, *rest]
-    else:
-        yield [query, _batched((tokens + (tokens // ratio if ratio > 1 else 0), dim)), *rest, cache]
+    new_keys = _batched((tokens + (tokens // ratio if ratio > 1 else 0), dim))
+    for ranks in _TENSOR_PARALLEL:
+        # The simulator passes every rank the sinks of all heads.
+        rest = [TensorSpec((heads * ranks,), "fp32"), _batched((tokens, keys), "int32")]
+        yield [query, cache, *rest] if _is_decode(case) else [query, new_keys, *rest, cache]
 
 
 def _spelling(name: str, kernel: str, calls_of: Callable[[Case], _Calls]) -> Spelling:
@@ -79,7 +81,7 @@ def _spelling(name: str, kernel: str, calls_of: Callable[[Case], _Calls]) -> Spe
         for case, whole in declared(cases):
             for inputs in calls_of(whole):
                 # No copy is on a curve with another, not even with one of the same case.
-                yield Spelled(case, inputs, inputs[:1], (whole, inputs[0]), tuple(inputs))
+                yield Spelled(case, inputs, inputs[:1], (whole, *inputs), tuple(inputs))
 
     how = "with all of the call's tensors, since only the cache's size shows the layer and the context"
     # The exact look-up would pad the cache's blocks, and so take one layer's row for another's.

@@ -44,13 +44,15 @@ def compressor(ratio, blocks, dim=512):
     )
 
 
-def sparse_layer(blocks, keys, *compressing):
+def sparse_layer(blocks, keys, *compressing, ranks=1):
     """A layer of DeepSeek-V4 as the simulator decodes five requests at a context of 700."""
     cache = t(blocks, 128, 512)
     return [
         event("scatter_nd_update_mla", [t(1, 5, 512), cache, ids(5), 5, host([701] * 5)]),
         *compressing,
-        event("sparse_attn_sharedkv", [t(1, 5, 8, 512), cache, fp32(8), t(1, 5, keys, dtype="int32"), 0.04, 512]),
+        event(
+            "sparse_attn_sharedkv", [t(1, 5, 8, 512), cache, fp32(8 * ranks), t(1, 5, keys, dtype="int32"), 0.04, 512]
+        ),
     ]
 
 
@@ -147,6 +149,12 @@ def test_sparse_attention_takes_its_ratio_and_lengths_from_its_layer(planner, tm
     for call in calls:
         lengths = [(5,)] * 2 * (call.name != "sparse_attn_sharedkv")
         assert (*(spec.shape for spec in call.inputs), *lengths) in copies[f"respelled_{call.name}"]
+
+
+def test_sparse_attention_answers_a_rank_that_is_passed_the_sinks_of_all_heads(planner, tmp_path):
+    _, call = planner.trace(sparse_layer(5, 128, ranks=4)).calls
+    copies = respelled(tmp_path, cases_of(call, *planner.arguments(CPU)))[1]
+    assert tuple(spec.shape for spec in call.inputs) in copies["respelled_sparse_attn_sharedkv"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 8])
