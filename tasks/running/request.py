@@ -28,6 +28,9 @@ _KEEPING = ("suspect", "noisy", "deferred")
 class Request:
     """Building one reads and validates every file that it names."""
 
+    # Prefect tries to store a flow's argument through its `__dict__`, and the configuration holds secrets.
+    __slots__ = ("configuration", "incremental", "job", "started", "store", "target", "until", "workload")
+
     def __init__(
         self,
         store: str,
