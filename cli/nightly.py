@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opledger.cli.options import JsonOption
+from opledger.cli.options import DEFAULT_CONFIG, JsonOption
 from opledger.cli.output import log, out, print_json
 from opledger.core.errors import InputError
 from opledger.documents.paths import user_path
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_DEFAULT_CONFIG = Path("opledger.yaml")
-_ConfigOption = Annotated[Path | None, typer.Option("--config", metavar="FILE", help=f"Default: {_DEFAULT_CONFIG}.")]
+_ConfigOption = Annotated[Path | None, typer.Option("--config", metavar="FILE", help=f"Default: {DEFAULT_CONFIG}.")]
 _StoreOption = Annotated[
     str | None, typer.Option("--store", metavar="DIR|URL", help="Default: the configuration's nightly.store.")
 ]
@@ -28,14 +27,14 @@ _StoreOption = Annotated[
 
 @commands.command()
 def init(
-    path: Annotated[Path, typer.Argument(metavar="[FILE|DIR]", help="Where to write it.")] = _DEFAULT_CONFIG,
+    path: Annotated[Path, typer.Argument(metavar="[FILE|DIR]", help="Where to write it.")] = DEFAULT_CONFIG,
     services: Annotated[bool, typer.Option("--services", help="Also write prefect.env and systemd units.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a commented configuration."""
-    path = path / _DEFAULT_CONFIG if path.is_dir() or not path.suffix else path
+    path = path / DEFAULT_CONFIG if path.is_dir() or not path.suffix else path
     extras = ("prefect.env", "opledger-server.service", "opledger-worker@.service") if services else ()
-    sources = {path: _DEFAULT_CONFIG.name} | {path.with_name(name): name for name in extras}
+    sources = {path: DEFAULT_CONFIG.name} | {path.with_name(name): name for name in extras}
     missing = [each for each in sources if not each.exists()]
     if not missing:
         raise InputError(f"{path} already exists; remove it, or name another file")
@@ -128,9 +127,9 @@ def _setup(config: Path | None, store: str | None) -> "Setup":
     from opledger.tasks.nightly.setup import Setup
     from opledger.tasks.notifying.delivery import unusable
 
-    if config is None and not _DEFAULT_CONFIG.exists():
-        raise InputError(f"there is no {_DEFAULT_CONFIG} here; `opledger init` writes one, and --config names another")
-    setup = Setup.load(config or _DEFAULT_CONFIG, store)
+    if config is None and not DEFAULT_CONFIG.exists():
+        raise InputError(f"there is no {DEFAULT_CONFIG} here; `opledger init` writes one, and --config names another")
+    setup = Setup.load(config or DEFAULT_CONFIG, store)
     # A mistyped URL would otherwise show only in the night that needs it.
     for finding in unusable(setup.configuration.config.notify):
         raise InputError(f"{finding.place}: {finding.message} ({setup.path})")

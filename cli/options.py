@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from opledger.tasks.planning.models import ModelChoice
 
 DEFAULT_STORE = "./opledger-store"
+# What `init` writes. Only `serve` and `deploy` read it without being told to.
+DEFAULT_CONFIG = Path("opledger.yaml")
 SIMULATOR_NAMES = "tensorcast (the default), aiconfigurator or frontier"
 _Value = TypeVar("_Value")
 

@@ -61,6 +61,8 @@ def run(
     """Measure, check, record and publish."""
     # The imports below take seconds, which count against the budget.
     started = time.monotonic()
+    if config is None and options.DEFAULT_CONFIG.exists():
+        log.print(f"{options.DEFAULT_CONFIG} is not read; give --config {options.DEFAULT_CONFIG} to use it")
     with options.joining(join, config, cluster, stack) as leader, ExitStack() as running:
         from opledger.flows.server import starting_prefect
 

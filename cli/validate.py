@@ -8,6 +8,7 @@ import typer
 
 from opledger.cli import options
 from opledger.cli.output import out, print_findings, print_json, print_table
+from opledger.cli.progress import showing_progress
 from opledger.core.errors import InputError
 from opledger.core.finding import Finding, passed
 
@@ -93,9 +94,11 @@ def _against_the_engine(
         raise InputError("there is no model for the engine to run; name one with --model")
     if not request.target.cluster.engine:
         raise InputError("a model is validated against a real engine; give --engine vllm, or set a cluster's `engine`")
-    site, tolerance = survey(request.target), settings.tolerance if tolerance is None else tolerance
+    tolerance = settings.tolerance if tolerance is None else tolerance
     seconds = settings.duration if seconds is None else seconds
-    result = validate_models(request.store, site, models, database, seconds, tolerance)
+    with showing_progress():
+        site = survey(request.target)
+        result = validate_models(request.store, site, models, database, seconds, tolerance)
     errors = errors_of(result.comparisons)
     if as_json:
         print_json(
@@ -111,7 +114,7 @@ def _against_the_engine(
         )
     else:
         _print_comparisons(result.comparisons)
-        out.print(f"error: mean {errors['mean_error']:.1%}, worst {errors['worst_error']:.1%}")
+        out.print(f"the prediction's error: mean {errors['mean_error']:.1%}, worst {errors['worst_error']:.1%}")
     return result.findings
 
 

@@ -124,7 +124,7 @@ class Run:
         attempt = replace(attempt, files={})
         self.directory.append_to_journal(vars(attempt))
         self._keep(attempt)
-        self.show_progress()
+        self.show_progress("measuring again" if len(self.attempts[attempt.case_id]) > 1 else "measuring")
 
     def _keep(self, attempt: Attempt) -> None:
         by_slowest_rank = attempt.case_id in self._by_slowest_rank
@@ -162,10 +162,8 @@ class Run:
         self.context.ranks = self.manifest["devices"]
         self.context.lost = set(self.context.ranks.values()) - set(present.values())
 
-    def show_progress(self) -> None:
-        log.debug(
-            "measuring", extra={"progress": (len(self.attempts), max(self.manifest["runnable"], len(self.attempts)))}
-        )
+    def show_progress(self, doing: str = "measuring") -> None:
+        log.debug(doing, extra={"progress": (len(self.attempts), max(self.manifest["runnable"], len(self.attempts)))})
 
     @property
     def _reserve_file(self) -> Path:

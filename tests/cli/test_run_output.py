@@ -10,7 +10,8 @@ from opledger.cli.options import DEFAULT_STORE
 from opledger.cli.progress import showing_progress
 from opledger.cli.run import print_summary
 from opledger.core.finding import Finding
-from opledger.tasks.running.request import Summary
+from opledger.flows import collect
+from opledger.tasks.running.request import Request, Summary
 
 ERRORS = [Finding("case", "error", "raised", f"broken{number}") for number in range(8)]
 NOISY = [Finding("noise", "warning", "spreads", f"noisy{number}") for number in range(5)]
@@ -66,6 +67,25 @@ def test_a_warning_that_is_logged_again_and_again_shows_once(capsys, monkeypatch
     shown = capsys.readouterr().err
     assert [shown.count(words) for words in ("is damaged", "is lost", "is away")] == [warnings, 3, 1]
     assert ("repeated warnings hidden: 2; --verbose" in shown) == hide_repeats
+
+
+def test_a_run_says_that_it_does_not_read_the_configuration_beside_it_unasked(opledger, monkeypatch):
+    # The budget is refused before any server is asked. Naming one saves starting the embedded one.
+    monkeypatch.setenv("PREFECT_API_URL", "unused")
+    opledger("init")
+    told = [
+        "is not read" in opledger("run", "--budget", "?", *more).err for more in ((), ("--config", "opledger.yaml"))
+    ]
+    assert told == [True, False]
+
+
+def test_prefect_neither_stores_a_runs_configuration_nor_warns_of_its_workloads(tmp_path, recwarn):
+    (tmp_path / "config.yaml").write_text("workloads: {chat: {model: chat}}\nclusters: {local: {suites: quick}}")
+    request = Request(str(tmp_path / "store"), tmp_path / "config.yaml")
+    recwarn.clear()
+
+    assert collect.run.serialize_parameters({"request": request}) == {"request": "<Request>"}
+    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
 
 
 @pytest.mark.services
