@@ -71,10 +71,19 @@ class Api:
         self.http = httpx.Client(base_url=self.url, auth=tuple(password.split(":")), timeout=120, trust_env=False)
 
     def get(self, path):
-        return self.http.get(path).raise_for_status().json()
+        return self._ask("GET", path)
 
     def post(self, path, **body):
-        return self.http.post(path, json=body).raise_for_status().json()
+        return self._ask("POST", path, json=body)
+
+    def _ask(self, method, path, **content):
+        """Asks again, as Prefect's client does, while a server on SQLite says that it is busy."""
+
+        def answer():
+            response = self.http.request(method, path, **content)
+            return response.status_code != 503 and response
+
+        return eventually(answer, f"an answer to {path}").raise_for_status().json()
 
     def answers(self):
         with suppress(httpx.TransportError):
