@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -127,7 +128,9 @@ def test_frontier_serves_a_request_in_the_sum_of_the_ledgers_own_times(frontier,
     assert summary["audit"]["measured_share"] == pytest.approx(1)
     for tp in (1, 2):
         options = f"--replica_config_attn_tensor_parallel_size {tp} --metrics_config_output_dir out{tp}"
-        assert "mlp_up_proj is not measured" not in output_of(f"{command} {options} --no-metrics_config_store_plots")
+        printed = output_of(f"{command} {options} --no-metrics_config_store_plots")
+        # The command serves one request, and only decodes of two were measured.
+        assert re.findall(r"mlp_up_proj is not measured near num_tokens (\d+)", printed) == ["1"]
         heads, inner = 4 // tp, 640 // tp
         first_inputs = [
             *[("AddRmsNormBias", "64,192;")] * 2,

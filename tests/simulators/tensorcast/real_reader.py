@@ -162,6 +162,7 @@ def all_to_all(row):
 ARGUMENTS = {
     "aten.add.Tensor": arithmetic,
     "aten.bmm.default": product,
+    "aten.clamp.default": lambda row: (*row.tensors(), 0.0),
     "aten.div.Tensor": arithmetic,
     "aten.embedding.default": embedding,
     "aten.index.Tensor": index,
