@@ -11,6 +11,8 @@ from published import HEADER, all_reduce, foreign, foreign_product, inputs, nigh
 from opledger.core.finding import Finding
 from opledger.storage import snapshots
 from opledger.tasks.nightly.setup import keep_findings
+from opledger.tasks.publishing.publish import publish
+from opledger.tasks.publishing.retract import undo
 from opledger.tasks.report import curves
 from opledger.tasks.report import page as page_module
 
@@ -87,6 +89,10 @@ def test_a_nights_change_outlasts_a_later_run_and_goes_with_its_retraction(night
     )
     nights.retract(0, run_id)
     assert nights.page().verdict == "All clear"
+    undo(nights.store, run_id, "")
+    publish(nights.store)
+    page = nights.page()
+    assert (page.rows("slower")[0][1], page.rows("events")[0][0]) == (3, f"retraction run {run_id} is put back")
 
 
 def test_a_total_is_coloured_only_if_a_listed_change_explains_it(nights):
