@@ -26,12 +26,13 @@ from opledger.core.measurement import Measurement, Provenance
 from opledger.core.stack import Stack
 from opledger.core.statistics import Statistics
 from opledger.core.tensors import TensorSpec
-from opledger.storage import ledger, reference_steps
+from opledger.storage import ledger
 from opledger.storage.columns import with_columns
 from opledger.storage.location import store_at
-from opledger.storage.reference_steps import Call, ReferenceStep
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
+from opledger.storage.workloads import reference_steps
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 from opledger.tasks.publishing.publish import publish
 
 STACK = Stack.parse("ATLAS_800_A3_752T_128G_DIE/vllm_ascend/vllm0.15.0_torch2.9.0_cann8.5")

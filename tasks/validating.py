@@ -13,8 +13,8 @@ from opledger.core.finding import Finding
 from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.questions import TensorCastQuestions
 from opledger.simulators.tensorcast.workloads.model import Model
-from opledger.storage import validations
 from opledger.storage.store import Store
+from opledger.storage.workloads import validations
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.comparing.engine_error import Comparison, compare, database_of, results_of
 from opledger.tasks.comparing.engine_steps import RealStep, conditions_of, served_layouts, time_steps

@@ -16,8 +16,8 @@ from opledger.core.topology import ClusterShape
 from opledger.core.workload import Layout, ModelWorkload
 from opledger.simulators.common.demand import Demand
 from opledger.simulators.common.steps import StepModel
-from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
+from opledger.storage.workloads.reference_steps import ReferenceStep
 
 # In an export, this file names its stack and simulator, and has its facts and the checksum of each other file.
 EXPORT_RECORD = "opledger-export.json"

@@ -30,8 +30,8 @@ from opledger.simulators.exporting.queries import Lookup, attention_of
 from opledger.simulators.exporting.reader import Reader
 from opledger.simulators.exporting.rows import Rows
 from opledger.simulators.exporting.work import Curve, case_of, work_of
-from opledger.storage.reference_steps import Call, ReferenceStep
 from opledger.storage.store import Store
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 
 log = logging.getLogger(__name__)
 

@@ -36,8 +36,8 @@ from opledger.simulators.tensorcast.workloads.overheads import requests_in, requ
 from opledger.simulators.tensorcast.workloads.reference import StepWriter
 from opledger.simulators.tensorcast.workloads.shadows import shadow_findings
 from opledger.storage.methods import publishable
-from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
+from opledger.storage.workloads.reference_steps import ReferenceStep
 
 log = logging.getLogger(__name__)
 

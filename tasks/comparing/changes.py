@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from opledger.core.stack import Stack
-from opledger.storage import reference_steps
-from opledger.storage.reference_steps import ReferenceStep
 from opledger.storage.store import Store
+from opledger.storage.workloads import reference_steps
+from opledger.storage.workloads.reference_steps import ReferenceStep
 from opledger.tasks.comparing.diff import MIN_CHANGE
 from opledger.tasks.comparing.timeline import Timeline
 

@@ -18,9 +18,9 @@ from opledger.core.stack import Stack
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.mapping.generate import kernels_of, queried_entries
 from opledger.simulators.tensorcast.traces import Trace
-from opledger.storage import reference_steps
 from opledger.storage.columns import Flags
 from opledger.storage.store import Store
+from opledger.storage.workloads import reference_steps
 from opledger.tasks.comparing.changes import KernelChange, PricedStep, changes_at
 from opledger.tasks.comparing.timeline import Timeline
 from opledger.tasks.report.comparison import Baseline, Comparison

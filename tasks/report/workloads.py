@@ -17,7 +17,7 @@ from opledger.simulators.tensorcast.lookup.search import find_rows
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.traces import Trace, demand_of
 from opledger.storage.columns import Integers
-from opledger.storage.reference_steps import Call, ReferenceStep
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 from opledger.tasks.comparing.changes import PricedStep
 from opledger.tasks.comparing.timeline import Timeline
 from opledger.tasks.report.charts import Chart

@@ -6,8 +6,8 @@ from opledger.core.case import CASE_COLUMNS, Case
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
 from opledger.core.topology import ClusterShape
-from opledger.storage import reference_steps
 from opledger.storage.methods import publishable
+from opledger.storage.workloads import reference_steps
 from opledger.tasks.planning.plan import Workload
 from opledger.tasks.running.run import Run
 

@@ -9,10 +9,11 @@ from xml.etree.ElementTree import TreeBuilder
 from made_up import A3
 
 from opledger.core.measurement import Provenance
-from opledger.storage import ledger, reference_steps, retractions
+from opledger.storage import ledger, retractions
 from opledger.storage.location import store_at
-from opledger.storage.reference_steps import Call, ReferenceStep
 from opledger.storage.runs import RunDirectory
+from opledger.storage.workloads import reference_steps
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.report import write_report
 

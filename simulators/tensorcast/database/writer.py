@@ -42,11 +42,12 @@ from opledger.simulators.tensorcast.mapping.generate import (
 )
 from opledger.simulators.tensorcast.mapping.respelled import as_measured
 from opledger.simulators.tensorcast.mapping.rules.user import stray_files
-from opledger.storage import grids, ledger, methods, snapshots, validations
+from opledger.storage import grids, ledger, methods, snapshots
 from opledger.storage.columns import with_columns
 from opledger.storage.latest import latest, newest
 from opledger.storage.retractions import is_retraction
 from opledger.storage.store import Store, WriteConflict
+from opledger.storage.workloads import validations
 
 # How often to try. Each lost race is one that another publisher won, so this many publishers can start at once.
 _RACES = 20

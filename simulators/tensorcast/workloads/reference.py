@@ -11,7 +11,7 @@ from opledger.core.collective import is_collective
 from opledger.simulators.common.demand import Demand
 from opledger.simulators.tensorcast.database.overheads import CARRIERS
 from opledger.simulators.tensorcast.workloads.expected import Expectations
-from opledger.storage.reference_steps import Call, ReferenceStep
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 
 
 class StepWriter:

@@ -17,8 +17,8 @@ from opledger.core.workload import Layout, Point
 from opledger.simulators.tensorcast.database.verify import verify
 from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.simulators.tensorcast.workloads.prediction import Prediction
-from opledger.storage import validations
 from opledger.storage.location import store_at
+from opledger.storage.workloads import validations
 from opledger.tasks.comparing.engine_error import Comparison, results_of
 from opledger.tasks.comparing.engine_steps import RealStep
 from opledger.tasks.publishing.publish import publish

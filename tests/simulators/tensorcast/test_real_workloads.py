@@ -23,8 +23,8 @@ from opledger.simulators.tensorcast.process.simulator import Simulator
 from opledger.simulators.tensorcast.traces import cases_of, read_trace
 from opledger.simulators.tensorcast.workloads.audit import answers_to
 from opledger.simulators.tensorcast.workloads.prediction import predictions
-from opledger.storage import reference_steps
 from opledger.storage.location import store_at
+from opledger.storage.workloads import reference_steps
 from opledger.tasks.cluster.survey import assumed_shape
 from opledger.tasks.planning.models import ModelChoice
 from opledger.tasks.planning.plan import make_plan

@@ -14,9 +14,9 @@ from webhook import TOKEN
 
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
-from opledger.storage import reference_steps
 from opledger.storage.location import store_at
-from opledger.storage.reference_steps import Call, ReferenceStep
+from opledger.storage.workloads import reference_steps
+from opledger.storage.workloads.reference_steps import Call, ReferenceStep
 from opledger.tasks.nightly.setup import Setup
 from opledger.tasks.nightly.summary import SKIPPED, Collection, Night
 from opledger.tasks.notifying.announce import announce_missed_night, announce_night, announce_run

@@ -12,7 +12,7 @@ from pages import Nights, Written, text_of
 from published import all_reduce, inputs, product
 
 from opledger.core.statistics import Statistics
-from opledger.storage import validations
+from opledger.storage.workloads import validations
 from opledger.tasks.publishing.publish import publish
 
 # The declared peak of an A3's die: TOP/s, and the memory's GB/s.

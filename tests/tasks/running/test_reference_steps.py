@@ -4,8 +4,8 @@ from exported import Measured
 from made_up import CPU
 from simulated import mm, write
 
-from opledger.storage import reference_steps
 from opledger.storage.location import store_at
+from opledger.storage.workloads import reference_steps
 
 
 def steps_of(cluster):
