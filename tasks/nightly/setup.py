@@ -178,10 +178,13 @@ def current_snapshot(store: Store) -> str | None:
 
 
 def keep_findings(location: str, findings: Sequence[Finding]) -> None:
-    """Leaves a night's own findings in the store, for later reports. The store may be what failed."""
+    """Leaves a night's own findings in the store, for later reports.
+
+    The store may be what failed. A night that was refused before it opened one does not create it.
+    """
     try:
-        if location and findings:
-            nights.keep(store_at(location), findings)
+        if location and findings and (store := store_at(location)).root.exists():
+            nights.keep(store, findings)
     except (OpledgerError, OSError) as error:
         log.warning("later reports will lack this night's failures: %s", error)
 

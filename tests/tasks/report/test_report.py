@@ -174,6 +174,7 @@ def test_one_stacks_run_does_not_mend_the_clusters_other_stack(nights):
 
 
 def test_a_cluster_that_never_measured_is_reported_and_a_damaged_or_retired_night_is_not(nights, opledger):
+    nights.root.mkdir()
     keep_findings(str(nights.root), [DOWN])
     (nights.store.nights / f"{id_of(1)}.json").write_text("[{")
     assert [each["check"] for each in opledger("report", "--json").json["findings"]] == ["cluster", "unpublished"]
