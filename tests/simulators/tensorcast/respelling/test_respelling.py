@@ -244,8 +244,9 @@ def test_a_row_that_is_published_without_its_empty_slots_gets_its_copy_also_afte
 
     assert [finding for finding in findings if finding.severity != "info"] == []
     for each in (directory, store_at(tmp_path / "other").database / str(CPU)):
+        # The simulator passes the sinks of all ranks' heads, so there is a copy for each TP from 1 to 128.
         assert {row["Input Shapes"] for row in rows(each / "respelled_sparse_attn_sharedkv.csv")} == {
-            "1,1,8,512;2,128,512;8;1,1,133"
+            f"1,1,8,512;2,128,512;{sinks};1,1,133" for sinks in (8, 16, 32, 64, 128, 256, 512, 1024)
         }
 
 
