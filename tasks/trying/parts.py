@@ -29,6 +29,8 @@ from opledger.tasks.running.run import Run
 _BRIEFLY = {"profiled_calls": 3, "max_sampling_time": 0.01, "repeats": 1, "device_wait": 2.0}
 _BRIEFLY |= {"max_spread": inf, "max_uncertainty": inf}
 _CAPTURE, _ENGINE = "profiler capture", "engine"
+# Only some releases of vllm-ascend have these families' kernels, so a sound installation may skip them.
+_RECENT_FAMILIES = ("deepseek_v4", "delta_rule")
 _REMEDIES = {
     "custom operators": "use the interpreter of a vllm-ascend that was built with its custom kernels for this chip",
     "Triton kernels": "install the triton-ascend that this vllm-ascend asks for",
@@ -114,7 +116,8 @@ def _part_of(planned: PlannedCase, site: ProbedCluster, workload: Workload) -> s
     if site.target.launching(kind).parts(kernel)["implementation"] != "catalogue":
         return _ENGINE
     operator = workload.catalogue[kernel]
-    return (kind == "npu" and _library_of(operator)) or f"kernels, {type(operator).__module__.split('.')[4]}"
+    family = type(operator).__module__.split(".")[4]
+    return (kind == "npu" and family not in _RECENT_FAMILIES and _library_of(operator)) or f"kernels, {family}"
 
 
 def _library_of(operator: Operator) -> str:

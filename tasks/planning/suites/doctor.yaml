@@ -1,4 +1,4 @@
-description: One tiny case of each family of kernels, and of each kernel that comes from ATB or vllm-ascend.
+description: One tiny case of each family of kernels, and of each common kernel that comes from ATB or vllm-ascend.
 
 operators:
   - {kernel: MatMulV2, inputs: "bf16[16,256]; bf16[256,256]"}
@@ -43,6 +43,13 @@ operators:
   - kernel: DispatchFFNCombine
     inputs: bf16[16,7168]; int8[2,7168,4096]; int8[2,2048,7168]; int32[16,2]
     attrs: {ep_size: 2}
+  - kernel: QkvProjectionNorm
+    inputs: bf16[16,256]; bf16[512,256]; bf16[128]; bf16[128]
+    attrs: {num_key_value_heads: 1}
+  - {kernel: Conv3D, inputs: "bf16[16,3,2,16,16]; bf16[64,3,2,16,16]; bf16[64]"}
+  - {kernel: CausalConv1dUpdate, inputs: "bf16[2,1024]; bf16[4,1024]"}
+  - {kernel: GatedRmsNorm, inputs: "bf16[16,4,128]; bf16[16,4,128]; bf16[128]"}
+  - {kernel: HcPost, inputs: "bf16[4,4096]; bf16[4,4,4096]; fp32[4,4]; fp32[4,4,4]"}
   - {kernel: EngineStep, inputs: "bf16[1000,256]; int64[2]", attrs: {requests: 2}}
 
 collectives:

@@ -104,6 +104,7 @@ def test_each_failing_part_has_a_remedy_and_the_archive_has_the_evidence_and_no_
     assert result.status == 1
     for line in ("failed       ATB", "ok           profiler capture", "failed       collectives, 2 ranks in tier 2"):
         assert line in result.out
+    assert "skipped      kernels, deepseek_v4" in result.out
     assert "error [atb]" in result.out and "source nnal/atb/set_env.sh" in result.out
     assert "EI0006: Getting socket times out.; check each host's `address`" in result.out
     with zipfile.ZipFile(tmp_path / "report.zip") as archive:
