@@ -93,19 +93,22 @@ def changes_in(store: Store, stack: Stack, run_ids: Sequence[str]) -> Changes:
 def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequence[int]) -> Changes:
     """The changes of some moments, given as ascending positions in the timeline.
 
-    A case that changed in several is listed once, from before the first to the last. One whose change was undone by
-    the last of the moments, such as by a retraction, is not listed.
+    A case that changed in several is listed once, from before the first to the last that no retraction took back. One
+    whose change was undone by the last of the moments is not listed.
     """
     if not moments:
         return Changes()
     start, end = max(moments[0] - 1, 0), moments[-1]
     own = timeline.moves[timeline.moves["moment"].isin(moments)]
     counting, kernels = significant(own), []
-    first, last = (counting.drop_duplicates("case", keep=keep).set_index("case") for keep in ("first", "last"))
+    pairs = zip(counting["moment"], counting["case"], strict=True)
+    gone = np.array([timeline.taken_back(timeline.moments[at].id, case) for at, case in pairs], bool)
+    first = counting.drop_duplicates("case").set_index("case")
+    last = counting[~gone].drop_duplicates("case", keep="last").set_index("case")
     since = timeline.moves[timeline.moves["moment"].between(moments[0], end)]
     now_us = since.drop_duplicates("case", keep="last").set_index("case")["after_us"]
-    merged = last.assign(before_us=first["before_us"], now_us=now_us.reindex(last.index)).reset_index()
-    for each in merged.to_dict("records"):
+    merged = last.assign(before_us=first["before_us"].reindex(last.index), now_us=now_us.reindex(last.index))
+    for each in merged.reset_index().to_dict("records"):
         before_us, after_us = each["before_us"], each["after_us"]
         size, left = math.log(after_us / before_us), math.log(each["now_us"] / before_us)
         repeated = first["moment"][each["case"]] != each["moment"]

@@ -91,6 +91,7 @@ class Timeline:
         self.today_us: Floats = self.rows["median_us"].to_numpy()
         replay = _Replay(store, stack, self.case_ids)
         self.moments, self.moves = replay.moments, replay.moves()
+        self._retracted = [(each.run_id, set(each.case_ids)) for each in standing(ledger.parts(store, stack))]
 
     def case(self, position: int) -> Case:
         return Case.from_json({name: self.rows[name][position].as_py() for name in CASE_COLUMNS})
@@ -102,6 +103,11 @@ class Timeline:
 
     def position(self, case_id: str) -> int | None:
         return cast(int, self.case_ids.get_loc(case_id)) if case_id in self.case_ids else None
+
+    def taken_back(self, run_id: str, case: int | None = None) -> bool:
+        """Whether a retraction that stands takes back a run's time of a case, or else the whole run."""
+        own = (ids for retracted, ids in self._retracted if retracted == run_id)
+        return any(not ids or (case is not None and self.case_ids[case] in ids) for ids in own)
 
     def moments_of(self, cases: Flags) -> Integers:
         """The moments that gave one of some cases a time, or took it away."""

@@ -65,6 +65,15 @@ def test_a_retracted_time_is_not_the_time_before(nights):
     assert told(nights, nights.run(0, changed(64, 20.0))) == [(inputs(64), 10, 20, "confirmed")]
 
 
+def test_a_retracted_second_change_leaves_the_first_one_told(nights):
+    first = nights.run(0, changed(64, 30.0), changed(128, 300.0))
+    second = nights.run(0, changed(64, 60.0), changed(128, 100.0))
+    assert sorted(told(nights, first, second, nights.retract(0, second))) == [
+        (inputs(128), 100, 300, "confirmed"),
+        (inputs(64), 10, 30, "confirmed"),
+    ]
+
+
 def test_a_new_method_changes_a_time_only_once_it_is_published(nights):
     assert told(nights, nights.run(1, product(64, 50.0, operator_version=7))) == []
     edited = (product(m, us, operator_version=7) for m, us in ((64, 50.0), (128, 102.0), (256, 50.0)))
