@@ -33,9 +33,9 @@ from opledger.storage.store import Store
 Floats = NDArray[np.float64]
 
 # What may explain why a time moved. A `_Setup` holds these of a row, after the name of its stack.
-_SETUP_COLUMNS = ("kernel_type", "source", "method", "driver", "libraries", *METHOD_COLUMNS)
+_SETUP_COLUMNS = ("kernel_type", "source", "method", "cluster", "driver", "libraries", *METHOD_COLUMNS)
 _COLUMNS = (
-    *("case_id", "run_id", "cluster", "grid", "attrs", "ranks", "sequence", "measured_at", "precedence"),
+    *("case_id", "run_id", "grid", "attrs", "ranks", "sequence", "measured_at", "precedence"),
     *("status", "remark", "median_us", "mean_us", "spread", *_SETUP_COLUMNS),
 )
 # How many rows may be held before those that have been replaced are dropped. It bounds the memory.
@@ -45,6 +45,7 @@ _FOLD_ROWS = 500_000
 #   accepted     it was held back, and a user accepted it
 #   new stack    it is the case's first time on this stack, and replaces the time of the stack before
 #   new method   it was taken in another way than the time before, as after an edit of a plugin
+# A time that replaces another cluster's is neither confirmed nor of a new method: its run judged it by another history.
 BASES = ("confirmed", "accepted", "new stack", "new method", "")
 
 _Setup = tuple[str, ...]
@@ -230,14 +231,16 @@ class _Replay:
         # An older time that comes back is no news, whatever its own run said of it.
         replacing = (old >= 0) & (not retracting)
         setups = list(self._setups)
-        stack, _, source, method = (np.array([each[at] for each in setups]) for at in range(4))
+        stack, _, source, method, cluster = (np.array([each[at] for each in setups]) for at in range(5))
+        # A row that names no cluster matches any.
+        own_cluster = (cluster[old] == cluster[new["setup"]]) | (cluster[old] == "") | (cluster[new["setup"]] == "")
         measured = (source[old] == "microbench") & (source[new["setup"]] == "microbench")
         fresh = new["sequence"] >= self._now["sequence"][cases]
         reasons = (
-            fresh & flags(pc.equal(remarks, "changed")),
+            own_cluster & fresh & flags(pc.equal(remarks, "changed")),
             fresh & flags(pc.equal(remarks, "accepted")),
             measured & (stack[old] != stack[new["setup"]]),
-            measured & (method[old] != method[new["setup"]]),
+            own_cluster & measured & (method[old] != method[new["setup"]]),
         )
         self._note(cases, new, np.select([replacing & each for each in reasons], range(4), BASES.index("")))
         pairs = set(zip(*(each[replacing & measured].tolist() for each in (old, new["setup"])), strict=True))
@@ -304,11 +307,13 @@ def _differences(before: _Setup, after: _Setup) -> Iterator[str]:
     """Says how two rows' software and methods differ. An environment variable is only named, as in a database."""
     old, new = (dict(zip(("stack", *_SETUP_COLUMNS), each, strict=True)) for each in (before, after))
     settings = [json.loads(each.pop("settings") or "{}") for each in (old, new)]
-    yield from (f"{name} changed" for name, _ in settings[0].items() ^ settings[1].items())
+    clusters = old.pop("cluster"), new.pop("cluster")
+    between = f", from the cluster {clusters[0]} to {clusters[1]}" * (all(clusters) and len(set(clusters)) > 1)
+    yield from (f"{name} changed{between}" for name, _ in settings[0].items() ^ settings[1].items())
     for each in (old, new):
         each |= json.loads(each.pop("libraries") or "{}")
         each["stack"] = each["stack"].rpartition("/")[2]
         each[f"{each['kernel_type']}'s source or version"] = each.pop("operator_version")
     for name in (old.keys() | new.keys()) - {"method"}:
         if old.get(name) != new.get(name):
-            yield f"{name} {old.get(name) or 'none'} -> {new.get(name) or 'none'}"
+            yield f"{name} {old.get(name) or 'none'} -> {new.get(name) or 'none'}{between}"

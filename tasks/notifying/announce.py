@@ -75,6 +75,8 @@ def _announce(setup: Setup, night: Night, origin: str, report: Callable[[], str 
         several = sum(target.name == collection.cluster for target in setup.configuration.targets) > 1
         scope = f"{origin} {collection if several else collection.cluster}"
         sightings += problems.of_collection(collection, cases, scope)
+        if collection.runs:
+            sightings.append(problems.of_unranked(collection, changes.get(str(collection), Changes()), scope))
     with _harmless():
         _tell(setup, sightings, changes, report)
 

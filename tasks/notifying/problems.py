@@ -9,12 +9,13 @@ from opledger.core.measurement import FAILURES
 from opledger.core.stack import Stack
 from opledger.storage import ledger
 from opledger.storage.store import Store
+from opledger.tasks.comparing.changes import Changes
 from opledger.tasks.nightly.summary import SKIPPED, Collection, Night
 
 # The kinds of problem, which head a message's sections in this order.
 NIGHT, CLUSTER, UNPUBLISHED = "The run did not go through", "Failed clusters", "Not published"
-ENGINE, FAILURE = "Predictions miss the real engine", "New failures"
-KINDS = (NIGHT, CLUSTER, UNPUBLISHED, ENGINE, FAILURE)
+ENGINE, FAILURE, SLOWER = "Predictions miss the real engine", "New failures", "Slower than the cluster's own history"
+KINDS = (NIGHT, CLUSTER, UNPUBLISHED, ENGINE, FAILURE, SLOWER)
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,17 @@ def of_collection(collection: Collection, cases: Cases, scope: str) -> Iterator[
         if finding.place not in cases.failed
     ]
     yield Sighting(f"{scope} findings", others)
+
+
+def of_unranked(collection: Collection, changes: Changes, scope: str) -> Sighting:
+    """The confirmed slowdowns that `changes` lack: no table takes their time, or it replaces another cluster's."""
+    ranked = {f"{each.kernel} {each.case}" for each in changes.kernels if each.ratio > 1}
+    slower = [
+        Problem(SLOWER, f"{collection.runs[-1]} {each.place}", f"{collection.cluster}: {each.place}: {each.message}")
+        for each in collection.findings
+        if each.check == "change" and each.message.startswith("+") and each.place not in ranked
+    ]
+    return Sighting(f"{scope} slowdowns", slower)
 
 
 def _fault_key(fault: str) -> str:

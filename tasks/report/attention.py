@@ -97,12 +97,24 @@ def _of_run(store: Store, run: PastRun, report: StackReport) -> Iterator[Finding
         yield Finding("unfinished", "warning", f"{state}; `opledger run --resume` measures the rest", f"run {run.id}")
     acceptances = (each for each in report.runs if each.kind == "accept" and each.id > run.id)
     accepted = {finding.place for each in acceptances for finding in RunDirectory(store.runs / each.id).findings()}
-    confirmed = report.night_moves["case"][report.night_moves["basis"] == "confirmed"]
-    settled = {"suspect": accepted, "change": {str(report.timeline.case(case)) for case in confirmed}}
+    settled = {"suspect": accepted, "change": _told_by_the_ledger(run, report)}
     for finding in RunDirectory(store.runs / run.id).findings():
         wide_spread = finding.check == "noise" and finding.seen
-        if not wide_spread and finding.place not in settled.get(finding.check, ()):
+        retracted = finding.check == "change" and report.timeline.taken_back(run.id)
+        if not (wide_spread or retracted or finding.place in settled.get(finding.check, ())):
             yield finding
+
+
+def _told_by_the_ledger(run: PastRun, report: StackReport) -> set[str]:
+    """The cases whose change in a run is ranked, or is over. Another cluster's time hides a change, and ends none."""
+    timeline, moves = report.timeline, report.night_moves
+    if len({each.manifest.get("cluster") for each in report.tonight}) == 1:
+        cases = set(moves["case"][moves["basis"] == "confirmed"])
+    else:
+        cases = {timeline.position(each.case_id) for each in report.changes.kernels if each.run_id == run.id}
+    if not timeline.taken_back(run.id):
+        cases |= {case for case in moves["case"].tolist() if timeline.taken_back(run.id, case)}
+    return {str(timeline.case(case)) for case in cases}
 
 
 def _with_unsettled(findings: list[Finding], report: StackReport) -> Iterator[Finding]:

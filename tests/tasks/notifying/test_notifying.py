@@ -89,6 +89,32 @@ def test_a_slowdown_is_announced_once_with_its_size_its_effect_the_software_and_
     assert cluster.told(slowed) == []
 
 
+def told_on(cluster, name, microseconds, **settings):
+    cluster.configure([sweep(sizes=[1])], name=name, **settings)
+    return cluster.told(lambda *_: microseconds)
+
+
+def test_each_of_a_stacks_two_clusters_is_judged_by_its_own_history(cluster):
+    assert told_on(cluster, "a", 100) == told_on(cluster, "b", 400) == []
+    (message,) = told_on(cluster, "a", 200)
+    assert "- a: Add bf16[1,64]; bf16[1,64]: +100% slower" in message["message"]
+    assert told_on(cluster, "b", 250) == told_on(cluster, "a", 200) == []
+
+
+def test_two_clusters_that_measure_in_different_ways_are_quiet(cluster):
+    for _ in range(2):
+        assert told_on(cluster, "a", 100) == told_on(cluster, "b", 400, cache="cold") == []
+
+
+def test_a_slowdown_that_no_table_takes_is_announced(cluster):
+    assert told_on(cluster, "a", 100) == told_on(cluster, "b", 100) == []
+    (rules := store_at(cluster.store).rules(CPU)).mkdir(parents=True, exist_ok=True)
+    (rules / "methods.yaml").write_text("cluster: b")
+    (message,) = told_on(cluster, "a", 500)
+    assert "+400% slower" in message["message"]
+    assert told_on(cluster, "a", 500) == []
+
+
 def test_a_speed_up_is_quiet_and_writes_no_report(cluster):
     assert cluster.told() == cluster.told(lambda *_: 20) == []
     assert not (cluster.store / "reports").exists()

@@ -110,6 +110,21 @@ def test_a_confirmed_change_that_no_table_takes_is_still_told(nights):
     assert "three times as slow" in nights.page().text("attention")
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_another_clusters_time_neither_inverts_nor_hides_a_slowdown(nights, order):
+    for name in order:
+        nights.run(1, product(64, {"a": 10.0, "b": 40.0}[name]), cluster=name)
+    slowed = product(64, 20.0, remark="changed")
+    said = [Finding("change", "warning", "+100% slower", str(slowed.case))]
+    run_id = nights.run(0, slowed, cluster="a", findings=said)
+    assert nights.page().rows("faster") == []
+    nights.run(0, product(64, 10.0), cluster="b", torch="2.8.0")
+    attention = nights.page().text("attention")
+    assert (attention.count("+100% slower"), "2.9.0 → 2.8.0, from the cluster a to b" in attention) == (1, True)
+    nights.retract(0, run_id)
+    assert "+100% slower" not in nights.page().text("attention")
+
+
 def test_an_upgrades_slowdown_is_ranked_and_its_history_begins_on_the_stack_before(nights):
     nights.run(1, product(64, 10.0))
     nights.run(0, product(64, 30.0), stack=replace(A3, version="vllm0.15.0_torch2.9.0_cann9.0"))
