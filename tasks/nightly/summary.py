@@ -30,6 +30,12 @@ class Collection:
     cases: dict[str, int] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def only_failed_checks(self) -> bool:
+        """Whether the cluster worked, and its `fault` only repeats an error of its run, such as a case that failed."""
+        errors = [each for each in self.findings if each.severity == "error"]
+        return any(each.message in self.fault for each in errors) and all(each.check != "host" for each in errors)
+
     def __str__(self) -> str:
         return f"{self.cluster} ({self.stack})" if self.stack else self.cluster
 
@@ -71,7 +77,8 @@ class Night:
     @property
     def own_findings(self) -> list[Finding]:
         """The findings about the night itself, such as a failed cluster, which no run's directory holds."""
-        failures = (Finding("cluster", "error", each.fault, str(each)) for each in self.collections if each.fault)
+        down = (each for each in self.collections if each.fault and not each.only_failed_checks)
+        failures = (Finding("cluster", "error", each.fault, str(each)) for each in down)
         return [*failures, *(Finding("night", "error", fault) for fault in self.faults), *self.notes]
 
     def _findings(self) -> list[Finding]:

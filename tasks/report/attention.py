@@ -22,7 +22,7 @@ _ENOUGH_MEASURED = 0.95
 _SEVERITIES = ("error", "warning", "info")
 # Each check's heading, in display order: those that bear most on the published numbers first, and unlisted ones last.
 _TITLES = {
-    "cluster": "A cluster gave no results",
+    "cluster": "A cluster failed",
     "night": "The nightly run failed",
     "values": "Wrong results",
     "engine-error": "Predictions miss the real engine",

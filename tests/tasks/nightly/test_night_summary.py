@@ -35,3 +35,13 @@ def test_a_retry_that_measured_the_rest_clears_the_first_runs_failures(tmp_path)
     RunDirectory(store.runs / "first").add_findings([Finding("host", "error", "lost host n1")])
     collection = read_collection(store, Collection("a", "", runs=("first", "second")))
     assert (collection.stack, collection.cases, collection.findings) == ("A/b/c", {"ok": 5}, [])
+
+
+def test_a_failed_case_is_no_failed_cluster_but_a_lost_host_or_another_fault_is():
+    crashed, lost = Finding("crashed", "error", "signal 11", "Add"), Finding("host", "error", "n1 is gone")
+    collections = [
+        Collection("a", "", "Add: signal 11 (and 1 more errors)", findings=[crashed]),
+        Collection("b", "", "n1 is gone", findings=[crashed, lost]),
+        Collection("c", "", "not finished within 60 s", findings=[crashed]),
+    ]
+    assert [each.place for each in Night(collections).own_findings] == ["b", "c"]
