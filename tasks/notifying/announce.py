@@ -20,8 +20,6 @@ from opledger.tasks.running.request import Request, Summary
 
 log = logging.getLogger(__name__)
 
-# The origin of an `opledger run`. A night's is named after its deployment.
-_RUN = "run"
 # So many messages that no service took are sent along with the next.
 _MOST_OWED = 3
 
@@ -55,7 +53,8 @@ def announce_run(request: Request, outcome: Summary | Exception) -> None:
             return None
         return str(write_night_report(setup, store, [each for each in night.own_findings if each.check == "cluster"]))
 
-    _announce(setup, night, _RUN, report)
+    # Another cluster's or stack's good run cures nothing of this one's.
+    _announce(setup, night, f"run {request.target.name} {request.target.cluster.stack or ''}", report)
 
 
 def _announce(setup: Setup, night: Night, origin: str, report: Callable[[], str | None]) -> None:

@@ -168,6 +168,13 @@ def test_a_run_that_ends_in_an_error_says_that_nothing_was_published(cluster):
     assert cluster.told_of(OpledgerError("node1 cannot be reached")) == []
 
 
+def test_another_clusters_run_does_not_make_a_failed_run_news_again(cluster):
+    for messages in (1, 0):
+        cluster.configure([sweep()], name="a")
+        assert len(cluster.told_of(OpledgerError("node1 cannot be reached"))) == messages
+        assert told_on(cluster, "b", 100) == []
+
+
 def test_a_rollback_that_holds_is_announced_once(cluster):
     held = [Finding("rollback", "warning", "the rollback to snapshot abc holds")]
     assert "Not published:\n- the rollback" in cluster.told_of_night(notes=held)[0]["message"]
