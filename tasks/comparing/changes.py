@@ -25,6 +25,7 @@ class KernelChange:
     Only a `confirmed` or `accepted` change was judged against the case's history. One with a `new stack` or a
     `new method` has none to be judged by: it is listed if it exceeds both times' spreads, as in `opledger diff`.
     `effect` is the fraction by which it lengthens the `step` that it bears on most, or None if no step has the case.
+    It is a fraction of that step's `measured` share.
     """
 
     run_id: str
@@ -36,6 +37,7 @@ class KernelChange:
     basis: str = "confirmed"
     effect: float | None = None
     step: str = ""
+    measured: float = 1.0
 
     @property
     def ratio(self) -> float:
@@ -50,6 +52,7 @@ class StepChange:
     step: str
     before_us: float
     after_us: float
+    measured: float = 1.0
 
     @property
     def ratio(self) -> float:
@@ -79,6 +82,9 @@ class PricedStep:
         self.whole = math.fsum([*(call.share for call in step.calls), *step.unanswered.values()]) or 1.0
         timed = (call.share for call, case in zip(step.calls, cases, strict=True) if case >= 0)
         self.measured = math.fsum(timed) / self.whole
+
+    def change(self, before_us: float, after_us: float) -> StepChange:
+        return StepChange(self.workload, self.name, float(before_us), float(after_us), self.measured)
 
     def __str__(self) -> str:
         return f"{self.workload}: {self.name}"
@@ -119,7 +125,7 @@ def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequenc
             kernels.append(with_effect(change, case, ((step, step.us[start]) for step in steps)))
     return Changes(
         ranked(kernels),
-        [StepChange(step.workload, step.name, *step.us[[start, end]].tolist()) for step in steps if step.us[end]],
+        [step.change(step.us[start], step.us[end]) for step in steps if step.us[end]],
         list(dict.fromkeys(text for at in moments for text in timeline.moments[at].software)),
     )
 
@@ -136,9 +142,11 @@ def significant(moves: pd.DataFrame) -> pd.DataFrame:
 def with_effect(change: KernelChange, case: int, steps: Iterable[tuple[PricedStep, float]]) -> KernelChange:
     """The change of a timeline's case, with its largest effect on some steps. Each comes with its time before."""
     added_us = change.after_us - change.before_us
-    effects = [(float(step.launches[case] * added_us / us), str(step)) for step, us in steps if step.launches[case]]
-    effect, step = max(effects, key=lambda pair: abs(pair[0]), default=(None, ""))
-    return replace(change, effect=effect, step=step)
+    effects = [(float(step.launches[case] * added_us / us), step) for step, us in steps if step.launches[case]]
+    if not effects:
+        return change
+    effect, step = max(effects, key=lambda pair: abs(pair[0]))
+    return replace(change, effect=effect, step=str(step), measured=step.measured)
 
 
 def ranked(changes: Iterable[KernelChange]) -> list[KernelChange]:

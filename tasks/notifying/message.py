@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from opledger.tasks.comparing.changes import Changes, KernelChange
+from opledger.tasks.comparing.changes import Changes, KernelChange, StepChange
 from opledger.tasks.notifying.problems import KINDS, Problem
 
 # Some services take only 2,000 bytes, and the report has the rest.
@@ -39,10 +39,15 @@ def _of_stack(name: str, changes: Changes) -> Iterator[str]:
         # Each workload gets a line, for the step that lost most.
         worst = {each.workload: each for each in sorted(changes.steps, key=lambda each: each.ratio)}
         steps = sorted(worst.values(), key=lambda each: -each.ratio)
-        if lines := [f"{each.workload}, {each.step}: {_moved(each.before_us, each.after_us)}" for each in steps]:
+        if lines := list(map(_step, steps)):
             yield _section("Effect on each workload's step", lines, len(lines))
     if slower or changes.software:
         yield _section(f"Software on {name}", changes.software or ["no change was recorded"])
+
+
+def _step(change: StepChange) -> str:
+    part = f", in the {change.measured:.1%} of it that is measured" * (round(change.measured, 3) < 1)
+    return f"{change.workload}, {change.step}: {_moved(change.before_us, change.after_us)}{part}"
 
 
 def _slowdown(change: KernelChange) -> str:

@@ -16,7 +16,7 @@ from opledger.simulators.tensorcast.lookup.tables import Tables
 from opledger.storage import snapshots
 from opledger.storage.columns import Integers
 from opledger.storage.store import Store
-from opledger.tasks.comparing.changes import KernelChange, PricedStep, StepChange, ranked, with_effect
+from opledger.tasks.comparing.changes import KernelChange, PricedStep, ranked, with_effect
 from opledger.tasks.comparing.diff import compare, matched_rows
 from opledger.tasks.comparing.diff_sides import Side, snapshot_names
 from opledger.tasks.comparing.timeline import Floats, Timeline
@@ -79,7 +79,7 @@ class Comparison:
             added_us = (matched["latency_us_new"] - matched["latency_us_old"]).to_numpy()[cases >= 0]
             before_us[cases[cases >= 0]] = timeline.today_us[cases[cases >= 0]] - added_us
         priced = [(step, float(step.launches @ before_us)) for step in steps if step.us.any()]
-        self.steps = [StepChange(step.workload, step.name, us, float(step.us[-1])) for step, us in priced]
+        self.steps = [step.change(us, step.us[-1]) for step, us in priced]
         changes = []
         for each in self.diff.kernels:
             for row in each.changes:

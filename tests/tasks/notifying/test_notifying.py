@@ -89,6 +89,14 @@ def test_a_slowdown_is_announced_once_with_its_size_its_effect_the_software_and_
     assert cluster.told(slowed) == []
 
 
+def test_an_effect_on_a_partly_measured_step_says_so(cluster):
+    cluster.told()
+    step = ReferenceStep("chat", "decode", [Call(cluster.tried[0][0], 1, 0.1)], {"aten.sort.default": 0.9})
+    reference_steps.save(store_at(cluster.store), CPU, [step])
+    (message,) = cluster.told(lambda *_: 500)
+    assert "100.0 to 500.0 µs (+400.0%), in the 10.0% of it that is measured" in message["message"]
+
+
 def told_on(cluster, name, microseconds, **settings):
     cluster.configure([sweep(sizes=[1])], name=name, **settings)
     return cluster.told(lambda *_: microseconds)

@@ -104,6 +104,15 @@ def test_a_total_is_coloured_only_if_a_listed_change_explains_it(nights):
     assert [(cell.text, cell.get("class")) for cell in cells] == [("+2.5% slower", "n"), ("-28.2% faster ", "n faster")]
 
 
+def test_an_effect_on_a_partly_measured_step_says_so(nights):
+    nights.run(1, product(64, 10.0))
+    nights.step("chat", [(product(64, 1.0), 1, 0.1)], {"aten.sort.default": 0.9})
+    nights.run(0, product(64, 50.0, remark="changed"))
+    page = nights.page()
+    assert "adds 400% to a step (the 10.0% of it that is measured)." in page.source
+    assert page.rows("slower")[0][0].endswith("chat: decode (the 10.0% of it that is measured)")
+
+
 def test_a_confirmed_change_that_no_table_takes_is_still_told(nights):
     nights.run(0, product(64, 30.0), findings=[Finding("change", "warning", "three times as slow", "Add bf16[8]")])
     nights.run(0, product(128, 20.0))

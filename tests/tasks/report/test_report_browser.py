@@ -154,7 +154,7 @@ def test_every_view_fits_the_screen_and_can_be_read(reader, page, screen, theme)
 def test_a_finger_reaches_a_slowdowns_curve_and_reads_its_points(reader, page):
     reader.open(page, screen=PHONE)
     assert reader.texts("[data-change=slower]")[0].startswith(
-        f"MatMulV2 {inputs(64, 64)} confirmed chat: decode +99.8%"
+        f"MatMulV2 {inputs(64, 64)} confirmed chat: decode (the 90.0% of it that is measured) +99.8%"
     )
     reader.tap(reader.one("[data-change=slower] a"))
     assert reader.texts("h2") == ["MatMulV2"]

@@ -150,7 +150,8 @@ def test_changes_and_their_effects(page, ledger, table):
         assert [row[1:] for row in rows] == [close(row) for row in own.to_numpy()]
         assert [" ".join(re.match(r"(\w+) bf16\[(\d+)", row[0]).groups()) for row in rows] == list(own.index)
     worst = figures.iloc[0]
-    lead = f"A case of MatMulV2 is {worst[0] - 1:.0%} slower , which adds {worst[1]:.1%} to a step."
+    lead = f"A case of MatMulV2 is {worst[0] - 1:.0%} slower , which adds {worst[1]:.1%} to a step"
+    lead += " (the 80.0% of it that is measured)."
     assert text_of(page.tree.find(".//p[@class='lead']")) == f"{lead} 2 cases are slower in all."
 
 
