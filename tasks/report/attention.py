@@ -8,6 +8,7 @@ from datetime import datetime, timedelta, timezone
 import numpy as np
 
 from opledger.core.finding import Finding, Severity
+from opledger.storage import snapshots
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 from opledger.tasks.comparing.changes import KernelChange
@@ -78,7 +79,7 @@ def stack_findings(store: Store, report: StackReport, newest: datetime) -> Itera
         yield from _noise(report)
         if (age := datetime.now(timezone.utc) - last) > _OVERDUE:
             yield Finding("age", "warning", f"last measured {age.days} days ago, on {last:%Y-%m-%d}")
-    yield from _of_database(report)
+    yield from _of_database(store, report)
     yield from _of_workloads(report)
     yield from _of_comparison(report)
 
@@ -101,7 +102,9 @@ def _of_run(store: Store, run: PastRun, report: StackReport) -> Iterator[Finding
     for finding in RunDirectory(store.runs / run.id).findings():
         wide_spread = finding.check == "noise" and finding.seen
         retracted = finding.check == "change" and report.timeline.taken_back(run.id)
-        if not (wide_spread or retracted or finding.place in settled.get(finding.check, ())):
+        # The page sees a rollback's hold by itself, and sees when it is lifted.
+        hold = finding.check == "rollback"
+        if not (wide_spread or retracted or hold or finding.place in settled.get(finding.check, ())):
             yield finding
 
 
@@ -151,10 +154,10 @@ def _noise(report: StackReport) -> Iterator[Finding]:
         )
 
 
-def _of_database(report: StackReport) -> Iterator[Finding]:
-    made_from = report.published.mapping.get("provenance", {}).get("newest_run") if report.published else None
-    if report.timeline.newest_run not in (None, made_from):
-        message = "its newest measurements are not in the current snapshot; `opledger publish` adds them"
+def _of_database(store: Store, report: StackReport) -> Iterator[Finding]:
+    if report.ahead:
+        command = "rollback --lift" if snapshots.held(snapshots.history(store)) else "publish"
+        message = f"its newest measurements are not in the current snapshot; `opledger {command}` adds them"
         yield Finding("unpublished", "warning", message)
 
 

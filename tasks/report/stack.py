@@ -120,6 +120,12 @@ class StackReport:
         return views
 
     @property
+    def ahead(self) -> bool:
+        """Whether the ledger, which the steps and the history follow, has times that the snapshot lacks."""
+        made_from = self.published.mapping.get("provenance", {}).get("newest_run") if self.published else None
+        return self.timeline.newest_run not in (None, made_from)
+
+    @property
     def compared(self) -> list[tuple["StackReport", KernelChange]]:
         """The comparison's changes, in the form of the page's."""
         return [(self, change) for change in self.comparison.changes] if self.comparison else []

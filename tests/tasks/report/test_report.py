@@ -163,6 +163,19 @@ def test_an_unfinished_run_and_a_rollback_need_attention(nights):
     assert (page.tiles["published"], page.tiles["in no table"]) == (0, 1)
 
 
+def test_under_a_rollback_nothing_of_the_ledger_is_called_what_simulators_read(nights):
+    nights.run(2, product(64, 10.0))
+    nights.step("chat", [(product(64, 1.0), 1, 1.0)])
+    nights.run(1, product(64, 50.0))
+    snapshots.roll_back(nights.store)
+    nights.run(0, failed(64), findings=publish(nights.store).about(A3))
+    page = nights.page()
+    assert "50 µs not published" in page.text("workloads")
+    assert page.rows("unsettled")[0][2] == "see the snapshot"
+    assert "opledger publish" not in page.text("attention")
+    assert page.text("attention").count("holds") == 1
+
+
 @pytest.mark.parametrize("measurements", [[], [failed(64)]])
 def test_a_store_with_nothing_to_publish_still_gets_a_page(nights, measurements):
     if measurements:
