@@ -90,6 +90,7 @@ def run(
             raise typer.Exit(130) from None
         except Exception as error:
             _announce(request, error, night)
+            _keep_failure(request, error, night)
             raise
         _announce(request, summary, night)
         if as_json:
@@ -105,6 +106,17 @@ def _announce(request: "Request", outcome: "Summary | Exception", night: str | N
         from opledger.tasks.notifying.announce import announce_run
 
         announce_run(request, outcome)
+
+
+def _keep_failure(request: "Request", error: Exception, night: str | None) -> None:
+    """A cluster that cannot be reached leaves no run, and later reports would call it all clear."""
+    from opledger.collectors.launch.hosts import HostError
+    from opledger.tasks.nightly.setup import keep_findings
+    from opledger.tasks.nightly.summary import Collection, Night
+
+    if isinstance(error, HostError) and not night:
+        failed = Collection(request.target.name, request.target.cluster.stack or "", str(error))
+        keep_findings(request.store.location, Night([failed]).own_findings)
 
 
 def print_summary(summary: "Summary", store: str, incremental: bool, verbose: bool) -> None:

@@ -280,3 +280,11 @@ def test_a_real_run_tells_of_its_failure_and_keeps_the_url_from_the_store_and_pr
         parameters = str([run.parameters for run in client.read_flow_runs()])
     stored = b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
     assert TOKEN not in result.out + result.err + parameters + stored.decode(errors="replace")
+
+
+@pytest.mark.services
+def test_a_run_that_cannot_reach_its_cluster_fails_later_reports(opledger, prefect, tmp_path):
+    options = run_options(tmp_path, [add(8)], cluster={"python": str(tmp_path / "no-python")})
+    assert opledger("run", *options).status == 1
+    report = opledger("report", "--store", tmp_path / "store", "--fail-on", "error", "--json")
+    assert (report.status, report.json["findings"][0]["check"]) == (1, "cluster")
