@@ -25,6 +25,7 @@ class KernelChange:
     Only a `confirmed` or `accepted` change was judged against the case's history. One with a `new stack` or a
     `new method` has none to be judged by: it is listed if it exceeds both times' spreads, as in `opledger diff`.
     `effect` is the fraction by which it lengthens the `step` that it bears on most, or None if no step has the case.
+    It is a fraction of that step's `measured` share.
     """
 
     run_id: str
@@ -36,6 +37,7 @@ class KernelChange:
     basis: str = "confirmed"
     effect: float | None = None
     step: str = ""
+    measured: float = 1.0
 
     @property
     def ratio(self) -> float:
@@ -50,6 +52,7 @@ class StepChange:
     step: str
     before_us: float
     after_us: float
+    measured: float = 1.0
 
     @property
     def ratio(self) -> float:
@@ -80,6 +83,9 @@ class PricedStep:
         timed = (call.share for call, case in zip(step.calls, cases, strict=True) if case >= 0)
         self.measured = math.fsum(timed) / self.whole
 
+    def change(self, before_us: float, after_us: float) -> StepChange:
+        return StepChange(self.workload, self.name, float(before_us), float(after_us), self.measured)
+
     def __str__(self) -> str:
         return f"{self.workload}: {self.name}"
 
@@ -93,19 +99,22 @@ def changes_in(store: Store, stack: Stack, run_ids: Sequence[str]) -> Changes:
 def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequence[int]) -> Changes:
     """The changes of some moments, given as ascending positions in the timeline.
 
-    A case that changed in several is listed once, from before the first to the last. One whose change was undone by
-    the last of the moments, such as by a retraction, is not listed.
+    A case that changed in several is listed once, from before the first to the last that no retraction took back. One
+    whose change was undone by the last of the moments is not listed.
     """
     if not moments:
         return Changes()
     start, end = max(moments[0] - 1, 0), moments[-1]
     own = timeline.moves[timeline.moves["moment"].isin(moments)]
     counting, kernels = significant(own), []
-    first, last = (counting.drop_duplicates("case", keep=keep).set_index("case") for keep in ("first", "last"))
+    pairs = zip(counting["moment"], counting["case"], strict=True)
+    gone = np.array([timeline.taken_back(timeline.moments[at].id, case) for at, case in pairs], bool)
+    first = counting.drop_duplicates("case").set_index("case")
+    last = counting[~gone].drop_duplicates("case", keep="last").set_index("case")
     since = timeline.moves[timeline.moves["moment"].between(moments[0], end)]
     now_us = since.drop_duplicates("case", keep="last").set_index("case")["after_us"]
-    merged = last.assign(before_us=first["before_us"], now_us=now_us.reindex(last.index)).reset_index()
-    for each in merged.to_dict("records"):
+    merged = last.assign(before_us=first["before_us"].reindex(last.index), now_us=now_us.reindex(last.index))
+    for each in merged.reset_index().to_dict("records"):
         before_us, after_us = each["before_us"], each["after_us"]
         size, left = math.log(after_us / before_us), math.log(each["now_us"] / before_us)
         repeated = first["moment"][each["case"]] != each["moment"]
@@ -116,7 +125,7 @@ def changes_at(timeline: Timeline, steps: Sequence[PricedStep], moments: Sequenc
             kernels.append(with_effect(change, case, ((step, step.us[start]) for step in steps)))
     return Changes(
         ranked(kernels),
-        [StepChange(step.workload, step.name, *step.us[[start, end]].tolist()) for step in steps if step.us[end]],
+        [step.change(step.us[start], step.us[end]) for step in steps if step.us[end]],
         list(dict.fromkeys(text for at in moments for text in timeline.moments[at].software)),
     )
 
@@ -133,9 +142,11 @@ def significant(moves: pd.DataFrame) -> pd.DataFrame:
 def with_effect(change: KernelChange, case: int, steps: Iterable[tuple[PricedStep, float]]) -> KernelChange:
     """The change of a timeline's case, with its largest effect on some steps. Each comes with its time before."""
     added_us = change.after_us - change.before_us
-    effects = [(float(step.launches[case] * added_us / us), str(step)) for step, us in steps if step.launches[case]]
-    effect, step = max(effects, key=lambda pair: abs(pair[0]), default=(None, ""))
-    return replace(change, effect=effect, step=step)
+    effects = [(float(step.launches[case] * added_us / us), step) for step, us in steps if step.launches[case]]
+    if not effects:
+        return change
+    effect, step = max(effects, key=lambda pair: abs(pair[0]))
+    return replace(change, effect=effect, step=str(step), measured=step.measured)
 
 
 def ranked(changes: Iterable[KernelChange]) -> list[KernelChange]:

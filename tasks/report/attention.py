@@ -8,6 +8,7 @@ from datetime import datetime, timedelta, timezone
 import numpy as np
 
 from opledger.core.finding import Finding, Severity
+from opledger.storage import snapshots
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import Store
 from opledger.tasks.comparing.changes import KernelChange
@@ -22,7 +23,7 @@ _ENOUGH_MEASURED = 0.95
 _SEVERITIES = ("error", "warning", "info")
 # Each check's heading, in display order: those that bear most on the published numbers first, and unlisted ones last.
 _TITLES = {
-    "cluster": "A cluster gave no results",
+    "cluster": "A cluster failed",
     "night": "The nightly run failed",
     "values": "Wrong results",
     "engine-error": "Predictions miss the real engine",
@@ -78,7 +79,7 @@ def stack_findings(store: Store, report: StackReport, newest: datetime) -> Itera
         yield from _noise(report)
         if (age := datetime.now(timezone.utc) - last) > _OVERDUE:
             yield Finding("age", "warning", f"last measured {age.days} days ago, on {last:%Y-%m-%d}")
-    yield from _of_database(report)
+    yield from _of_database(store, report)
     yield from _of_workloads(report)
     yield from _of_comparison(report)
 
@@ -97,12 +98,26 @@ def _of_run(store: Store, run: PastRun, report: StackReport) -> Iterator[Finding
         yield Finding("unfinished", "warning", f"{state}; `opledger run --resume` measures the rest", f"run {run.id}")
     acceptances = (each for each in report.runs if each.kind == "accept" and each.id > run.id)
     accepted = {finding.place for each in acceptances for finding in RunDirectory(store.runs / each.id).findings()}
-    confirmed = report.night_moves["case"][report.night_moves["basis"] == "confirmed"]
-    settled = {"suspect": accepted, "change": {str(report.timeline.case(case)) for case in confirmed}}
+    settled = {"suspect": accepted, "change": _told_by_the_ledger(run, report)}
     for finding in RunDirectory(store.runs / run.id).findings():
         wide_spread = finding.check == "noise" and finding.seen
-        if not wide_spread and finding.place not in settled.get(finding.check, ()):
+        retracted = finding.check == "change" and report.timeline.taken_back(run.id)
+        # The page sees a rollback's hold by itself, and sees when it is lifted.
+        hold = finding.check == "rollback"
+        if not (wide_spread or retracted or hold or finding.place in settled.get(finding.check, ())):
             yield finding
+
+
+def _told_by_the_ledger(run: PastRun, report: StackReport) -> set[str]:
+    """The cases whose change in a run is ranked, or is over. Another cluster's time hides a change, and ends none."""
+    timeline, moves = report.timeline, report.night_moves
+    if len({each.manifest.get("cluster") for each in report.tonight}) == 1:
+        cases = set(moves["case"][moves["basis"] == "confirmed"])
+    else:
+        cases = {timeline.position(each.case_id) for each in report.changes.kernels if each.run_id == run.id}
+    if not timeline.taken_back(run.id):
+        cases |= {case for case in moves["case"].tolist() if timeline.taken_back(run.id, case)}
+    return {str(timeline.case(case)) for case in cases}
 
 
 def _with_unsettled(findings: list[Finding], report: StackReport) -> Iterator[Finding]:
@@ -139,10 +154,10 @@ def _noise(report: StackReport) -> Iterator[Finding]:
         )
 
 
-def _of_database(report: StackReport) -> Iterator[Finding]:
-    made_from = report.published.mapping.get("provenance", {}).get("newest_run") if report.published else None
-    if report.timeline.newest_run not in (None, made_from):
-        message = "its newest measurements are not in the current snapshot; `opledger publish` adds them"
+def _of_database(store: Store, report: StackReport) -> Iterator[Finding]:
+    if report.ahead:
+        command = "rollback --lift" if snapshots.held(snapshots.history(store)) else "publish"
+        message = f"its newest measurements are not in the current snapshot; `opledger {command}` adds them"
         yield Finding("unpublished", "warning", message)
 
 

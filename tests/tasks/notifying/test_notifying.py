@@ -89,6 +89,40 @@ def test_a_slowdown_is_announced_once_with_its_size_its_effect_the_software_and_
     assert cluster.told(slowed) == []
 
 
+def test_an_effect_on_a_partly_measured_step_says_so(cluster):
+    cluster.told()
+    step = ReferenceStep("chat", "decode", [Call(cluster.tried[0][0], 1, 0.1)], {"aten.sort.default": 0.9})
+    reference_steps.save(store_at(cluster.store), CPU, [step])
+    (message,) = cluster.told(lambda *_: 500)
+    assert "100.0 to 500.0 µs (+400.0%), in the 10.0% of it that is measured" in message["message"]
+
+
+def told_on(cluster, name, microseconds, **settings):
+    cluster.configure([sweep(sizes=[1])], name=name, **settings)
+    return cluster.told(lambda *_: microseconds)
+
+
+def test_each_of_a_stacks_two_clusters_is_judged_by_its_own_history(cluster):
+    assert told_on(cluster, "a", 100) == told_on(cluster, "b", 400) == []
+    (message,) = told_on(cluster, "a", 200)
+    assert "- a: Add bf16[1,64]; bf16[1,64]: +100% slower" in message["message"]
+    assert told_on(cluster, "b", 250) == told_on(cluster, "a", 200) == []
+
+
+def test_two_clusters_that_measure_in_different_ways_are_quiet(cluster):
+    for _ in range(2):
+        assert told_on(cluster, "a", 100) == told_on(cluster, "b", 400, cache="cold") == []
+
+
+def test_a_slowdown_that_no_table_takes_is_announced(cluster):
+    assert told_on(cluster, "a", 100) == told_on(cluster, "b", 100) == []
+    (rules := store_at(cluster.store).rules(CPU)).mkdir(parents=True, exist_ok=True)
+    (rules / "methods.yaml").write_text("cluster: b")
+    (message,) = told_on(cluster, "a", 500)
+    assert "+400% slower" in message["message"]
+    assert told_on(cluster, "a", 500) == []
+
+
 def test_a_speed_up_is_quiet_and_writes_no_report(cluster):
     assert cluster.told() == cluster.told(lambda *_: 20) == []
     assert not (cluster.store / "reports").exists()
@@ -140,6 +174,13 @@ def test_a_run_that_ends_in_an_error_says_that_nothing_was_published(cluster):
     assert "node1 cannot be reached" in message["message"]
     assert "Report: none was written" in message["message"]
     assert cluster.told_of(OpledgerError("node1 cannot be reached")) == []
+
+
+def test_another_clusters_run_does_not_make_a_failed_run_news_again(cluster):
+    for messages in (1, 0):
+        cluster.configure([sweep()], name="a")
+        assert len(cluster.told_of(OpledgerError("node1 cannot be reached"))) == messages
+        assert told_on(cluster, "b", 100) == []
 
 
 def test_a_rollback_that_holds_is_announced_once(cluster):
@@ -239,3 +280,11 @@ def test_a_real_run_tells_of_its_failure_and_keeps_the_url_from_the_store_and_pr
         parameters = str([run.parameters for run in client.read_flow_runs()])
     stored = b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
     assert TOKEN not in result.out + result.err + parameters + stored.decode(errors="replace")
+
+
+@pytest.mark.services
+def test_a_run_that_cannot_reach_its_cluster_fails_later_reports(opledger, prefect, tmp_path):
+    options = run_options(tmp_path, [add(8)], cluster={"python": str(tmp_path / "no-python")})
+    assert opledger("run", *options).status == 1
+    report = opledger("report", "--store", tmp_path / "store", "--fail-on", "error", "--json")
+    assert (report.status, report.json["findings"][0]["check"]) == (1, "cluster")

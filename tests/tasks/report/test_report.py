@@ -104,10 +104,34 @@ def test_a_total_is_coloured_only_if_a_listed_change_explains_it(nights):
     assert [(cell.text, cell.get("class")) for cell in cells] == [("+2.5% slower", "n"), ("-28.2% faster ", "n faster")]
 
 
+def test_an_effect_on_a_partly_measured_step_says_so(nights):
+    nights.run(1, product(64, 10.0))
+    nights.step("chat", [(product(64, 1.0), 1, 0.1)], {"aten.sort.default": 0.9})
+    nights.run(0, product(64, 50.0, remark="changed"))
+    page = nights.page()
+    assert "adds 400% to a step (the 10.0% of it that is measured)." in page.source
+    assert page.rows("slower")[0][0].endswith("chat: decode (the 10.0% of it that is measured)")
+
+
 def test_a_confirmed_change_that_no_table_takes_is_still_told(nights):
     nights.run(0, product(64, 30.0), findings=[Finding("change", "warning", "three times as slow", "Add bf16[8]")])
     nights.run(0, product(128, 20.0))
     assert "three times as slow" in nights.page().text("attention")
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_another_clusters_time_neither_inverts_nor_hides_a_slowdown(nights, order):
+    for name in order:
+        nights.run(1, product(64, {"a": 10.0, "b": 40.0}[name]), cluster=name)
+    slowed = product(64, 20.0, remark="changed")
+    said = [Finding("change", "warning", "+100% slower", str(slowed.case))]
+    run_id = nights.run(0, slowed, cluster="a", findings=said)
+    assert nights.page().rows("faster") == []
+    nights.run(0, product(64, 10.0), cluster="b", torch="2.8.0")
+    attention = nights.page().text("attention")
+    assert (attention.count("+100% slower"), "2.9.0 → 2.8.0, from the cluster a to b" in attention) == (1, True)
+    nights.retract(0, run_id)
+    assert "+100% slower" not in nights.page().text("attention")
 
 
 def test_an_upgrades_slowdown_is_ranked_and_its_history_begins_on_the_stack_before(nights):
@@ -137,6 +161,19 @@ def test_an_unfinished_run_and_a_rollback_need_attention(nights):
     page = nights.page()
     assert re.search("rollback.*not in the current snapshot.*was killed", page.text("attention"))
     assert (page.tiles["published"], page.tiles["in no table"]) == (0, 1)
+
+
+def test_under_a_rollback_nothing_of_the_ledger_is_called_what_simulators_read(nights):
+    nights.run(2, product(64, 10.0))
+    nights.step("chat", [(product(64, 1.0), 1, 1.0)])
+    nights.run(1, product(64, 50.0))
+    snapshots.roll_back(nights.store)
+    nights.run(0, failed(64), findings=publish(nights.store).about(A3))
+    page = nights.page()
+    assert "50 µs not published" in page.text("workloads")
+    assert page.rows("unsettled")[0][2] == "see the snapshot"
+    assert "opledger publish" not in page.text("attention")
+    assert page.text("attention").count("holds") == 1
 
 
 @pytest.mark.parametrize("measurements", [[], [failed(64)]])
