@@ -84,6 +84,8 @@ def main(wheel):
     for name, kernel in SHAPES.items():
         torch.library.impl(name, "Meta", kernel)
     torch.distributed.get_rank = lambda: 0
+    # This warning about compiling asks the device for its name.
+    torch_npu.op_plugin.meta._meta_registrations._warn_npu_fusion_attention_compile_once = lambda: None
     oldest, calls = OldestRelease(wheel), []
     recorder = Recorder(torch_npu, calls)
     vars(lazy.torch_npu).update(
