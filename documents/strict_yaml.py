@@ -54,7 +54,7 @@ class Document:
             loader = (TextLoader if as_text else Loader)(content)
             root = loader.get_single_node()
             for key, first, second in _duplicates(root, (), set()):
-                raise InputError(f"{_dotted(key)}: already set on line {first}; remove one ({path}, line {second})")
+                raise _error(key, f"already set on line {first}; remove one", path, second)
             return cls(path, loader.construct_document(root) if root else {}, root)
         except OSError as error:
             raise unreadable(path, error) from error
@@ -67,14 +67,14 @@ class Document:
             raise InputError(f"{path} is not YAML text in UTF-8: {str(error).splitlines()[0]}") from error
 
     def error(self, key: Key, message: str) -> InputError:
-        return InputError(f"{_dotted(key)}: {message} ({self.path}, line {self._line(key)})")
+        return _error(key, message, self.path, self._line(key))
 
     def validate(self, model: type[_Model]) -> _Model:
         try:
             return model.model_validate(self.data)
         except ValidationError as invalid:
             errors = (self.error(error["loc"], _explain(error, model)) for error in invalid.errors())
-            raise InputError("\n".join(map(str, errors))) from invalid
+            raise InputError("\n".join(map(str, errors))) from None
 
     def as_typed(self, name: str) -> str:
         """The text of a top-level value, in which the version 8.10 is not the number 8.1. It is empty for null."""
@@ -94,6 +94,12 @@ class Document:
                 node = node.value[part]
                 line = node.start_mark.line
         return line + 1
+
+
+def _error(key: Key, message: str, path: Path, line: int) -> InputError:
+    """Any URL but an example is cut after its scheme. Those of `notify` hold secrets, and may be under a wrong key."""
+    said = re.sub(r"(?<=://)(?!BUCKET/PREFIX|HOST/PATH)\S+", "...", f"{_dotted(key)}: {message}")
+    return InputError(f"{said} ({path}, line {line})")
 
 
 def _dotted(key: Key) -> str:
