@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opledger.core.finding import Finding
+from opledger.core.measurement import timestamp
 
 # The most findings on the findings page, which Prefect keeps in its database and shows whole. The store has them all.
 _LISTED_FINDINGS = 200
@@ -56,6 +57,7 @@ class Night:
     snapshot: str | None = None
     rows: dict[str, int] = field(default_factory=dict)
     report: str | None = None
+    started_at: str = field(default_factory=timestamp)
 
     @property
     def failed_clusters(self) -> list[str]:

@@ -2,13 +2,17 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage import snapshots
 from opledger.storage.location import store_at
+from opledger.storage.runs import manifests
+from opledger.storage.store import Store
 from opledger.tasks.comparing.changes import Changes, changes_in
 from opledger.tasks.nightly.setup import Setup, read_collection, write_night_report
 from opledger.tasks.nightly.summary import Collection, Night
@@ -70,6 +74,8 @@ def _announce(setup: Setup, night: Night, origin: str, report: Callable[[], str 
                 collection = collection if collection.findings else read_collection(store, collection)
                 cases = problems.Cases.of(store, collection)
                 changes[str(collection)] = changes_in(store, Stack.parse(collection.stack), collection.runs)
+            else:
+                changes |= _before_the_end(store_at(setup.store), collection, night.started_at)
         # A cluster's only stack need not be configured, and is then unknown while the cluster is down.
         several = sum(target.name == collection.cluster for target in setup.configuration.targets) > 1
         scope = f"{origin} {collection if several else collection.cluster}"
@@ -78,6 +84,16 @@ def _announce(setup: Setup, night: Night, origin: str, report: Callable[[], str 
             sightings.append(problems.of_unranked(collection, changes.get(str(collection), Changes()), scope))
     with _harmless():
         _tell(setup, sightings, changes, report)
+
+
+def _before_the_end(store: Store, collection: Collection, since: str) -> dict[str, Changes]:
+    """What a cluster changed that ended without naming its run, as after a timeout. Its finished cases are recorded."""
+    runs = defaultdict(list)
+    for directory, each in manifests(store):
+        own = each.get("cluster") == collection.cluster and collection.stack in ("", each["stack"])
+        if own and each.get("started_at", "") >= since:
+            runs[each["stack"]].append(directory.id)
+    return {str(replace(collection, stack=name)): changes_in(store, Stack.parse(name), runs[name]) for name in runs}
 
 
 def _tell(

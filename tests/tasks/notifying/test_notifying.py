@@ -14,6 +14,7 @@ from webhook import TOKEN
 
 from opledger.core.errors import OpledgerError
 from opledger.core.finding import Finding
+from opledger.core.measurement import timestamp
 from opledger.storage.location import store_at
 from opledger.storage.workloads import reference_steps
 from opledger.storage.workloads.reference_steps import Call, ReferenceStep
@@ -87,6 +88,34 @@ def test_a_slowdown_is_announced_once_with_its_size_its_effect_the_software_and_
     ]
     assert "Add" in Path(re.search(r"Report: (\S+) on ", message["message"])[1]).read_text()
     assert cluster.told(slowed) == []
+
+
+def test_a_slowdown_is_announced_although_its_cluster_timed_out_afterwards(cluster):
+    cluster.told()
+    began = timestamp()
+    late = Collection(cluster.run(lambda *_: 500, published=True).cluster, "", "not finished within 60 s")
+
+    (message,) = cluster.told_of_night(late, started_at=began)
+
+    assert "not finished within 60 s" in message["message"]
+    assert "100.0 to 500.0 µs (+400.0%), confirmed" in message["message"]
+    assert cluster.told_of_night(late, started_at="2999-01-01T00:00:00+00:00") == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "clusters:\n  notify: [URL]",
+        "workloads:\n  notify: URL",
+        "keep:\n  - URL",
+        "notify:\n  URL: 1\n  URL: 2",
+        "URL: 1",
+    ],
+)
+def test_a_misplaced_url_is_not_quoted_in_the_error(opledger, tmp_path, text):
+    (tmp_path / "config.yaml").write_text(text.replace("URL", "'slack://hush/hush'"))
+    result = opledger("deploy", "--print", "--config", "config.yaml")
+    assert (result.status, "line" in result.err, "hush" in result.out + result.err) == (2, True, False)
 
 
 def test_an_effect_on_a_partly_measured_step_says_so(cluster):
