@@ -9,7 +9,9 @@ from operator import eq
 from opledger.collectors.operators.catalogue import Catalogue
 from opledger.core.case import Case
 from opledger.core.collective import is_collective
+from opledger.core.tensors import TensorSpec
 from opledger.simulators.common.reference import blend
+from opledger.simulators.tensorcast.traces.calls import without_batch
 from opledger.simulators.tensorcast.workloads.curves import ELEMENTWISE, place_of
 
 # Rows whose work is this close to a case's do the same work, such as a norm of (4, 8, 128) and one of (32, 128).
@@ -70,8 +72,7 @@ class Expectations:
         if case.kernel_type in ELEMENTWISE:
             # The simulator matches the output, and interpolates among the rows whose inputs broadcast alike.
             output = case.outputs[0]
-            pattern = [tuple(map(eq, spec.shape[::-1], output.shape[::-1])) for spec in case.inputs if spec.shape]
-            return _Row(case, us, (0, output.nbytes), (output.dtype, *pattern), (output.nbytes,))
+            return _Row(case, us, (0, output.nbytes), _broadcasting(case.inputs, output), (output.nbytes,))
         place = place_of(case, self._catalogue)
         return _Row(case, us, work, place.curve if place else case, (place.size if place else 0,))
 
@@ -92,7 +93,8 @@ class Expectations:
         alike = [row.us for row in rows if _within(row.work, asked.work, asked.work)]
         if case.kernel_type in ELEMENTWISE:
             # It interpolates along the size of all tensors, and takes the median of the rows that are equal in that.
-            alike += (row.us for row in rows if row.curve == asked.curve and _elements(row.case) == _elements(case))
+            equal = (row for row in rows if _elements(row.case) == _elements(case))
+            alike += (row.us for row in equal if _forms(row.case) & _forms(case))
         on_curve = [row for row in rows if row.curve == asked.curve]
         below = [row.work for row in on_curve if all(a <= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
         above = [row.work for row in on_curve if all(a >= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
@@ -110,6 +112,16 @@ def _table(case: Case) -> Hashable:
     if is_collective(case.kernel_type):
         return case.kernel_type, case.attrs["num_devices"], case.attrs["topology_tier"]
     return case.kernel_type, case.inputs[0].nbytes // max(case.inputs[0].numel, 1)
+
+
+def _broadcasting(inputs: Iterable[TensorSpec], output: TensorSpec) -> Hashable:
+    return output.dtype, *(tuple(map(eq, spec.shape[::-1], output.shape[::-1])) for spec in inputs if spec.shape)
+
+
+def _forms(case: Case) -> set[Hashable]:
+    """An elementwise case's ways of broadcasting. The simulator may take one token for a batch, and drop that axis."""
+    output = case.outputs[0]
+    return {_broadcasting(case.inputs, output), _broadcasting(map(without_batch, case.inputs), without_batch(output))}
 
 
 def _elements(case: Case) -> int:

@@ -70,6 +70,15 @@ def test_a_measured_case_must_get_its_own_time_and_any_other_one_between_its_nei
     assert bounds(times, product(4, "fp32")) is None
 
 
+def test_an_elementwise_case_may_get_the_time_of_one_with_as_many_elements_that_broadcasts_alike():
+    def scaled(x, scale):
+        return CATALOGUE["Mul"].complete(case("Mul", f"fp32[{x}]; fp32[{scale}]"))
+
+    # Each of them reads and writes 576 elements.
+    hidden, one_tokens_heads, two_tokens_heads = scaled("1,192", 192), scaled("1,4,64", 64), scaled("2,2,64", 64)
+    assert bounds([(hidden, 100), (one_tokens_heads, 300), (two_tokens_heads, 900)], hidden) == (99, 303, True)
+
+
 def test_attention_is_held_against_the_rows_around_both_its_batch_and_its_length():
     times = [(attention(batch, length), batch * length) for batch in (1, 16, 32) for length in (500, 1000)]
     assert bounds(times, attention(20, 700)) == (6400, 40000, False)
