@@ -92,7 +92,7 @@ class Timeline:
         self.today_us: Floats = self.rows["median_us"].to_numpy()
         replay = _Replay(store, stack, self.case_ids)
         self.moments, self.moves = replay.moments, replay.moves()
-        self._retracted = [(each.run_id, set(each.case_ids)) for each in standing(ledger.parts(store, stack))]
+        self._retracted = [(each.run_id, set(each.case_ids)) for each in replay.retractions]
 
     def case(self, position: int) -> Case:
         return Case.from_json({name: self.rows[name][position].as_py() for name in CASE_COLUMNS})
@@ -142,6 +142,8 @@ class _Replay:
 
     def __init__(self, store: Store, stack: Stack, case_ids: pd.Index) -> None:
         self.moments: list[Moment] = []
+        # The retractions that stand at the last moment so far.
+        self.retractions: list[Retraction] = []
         self._stack, self._choices, self._case_ids = stack, methods.user_choices(store, stack), case_ids
         self._moves: list[pd.DataFrame] = []
         # What each case has now. `setup` is a position in `_setups`, or -1 if the case has no time.
@@ -172,18 +174,17 @@ class _Replay:
 
     def _go_through(self, runs: dict[str, list[Path]]) -> None:
         seen: list[Path] = []
-        retractions: list[Retraction] = []
         for run_id, parts in runs.items():
             seen += parts
             if not is_retraction(parts[0].name):
-                self.moments.append(Moment(run_id, self._add(_good_rows(parts, retractions))))
+                self.moments.append(Moment(run_id, self._add(_good_rows(parts, self.retractions))))
                 continue
-            before, retractions = retractions, standing(seen)
+            before, self.retractions = self.retractions, standing(seen)
             self._candidates = [_newest_of(seen)]
             self._choose(retracting=True)
             retracted, restored = (
                 [each for each in some if each not in others]
-                for some, others in ((retractions, before), (before, retractions))
+                for some, others in ((self.retractions, before), (before, self.retractions))
             )
             self.moments.append(Moment(run_id, [], retracted, restored))
 

@@ -4,11 +4,12 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from opledger.collectors.launch.hosts import HostError
 from opledger.core.errors import InputError, OpledgerError
@@ -87,13 +88,17 @@ class Setup:
         return self.beside(name) if is_suite_path(name) else name
 
 
-def _runs_of(request: Request) -> list[dict[str, str]]:
-    target = request.target
-    return [
-        each
-        for _, each in manifests(request.store)
-        if each.get("cluster") == target.name and target.cluster.stack in (None, each["stack"])
-    ]
+def runs_of(store: Store, cluster: str, stack: str | None) -> dict[str, dict[str, Any]]:
+    """The manifests of a cluster's runs on one stack, or else on any, by the runs' ids."""
+    return {
+        directory.id: each
+        for directory, each in manifests(store)
+        if each.get("cluster") == cluster and (not stack or stack == each["stack"])
+    }
+
+
+def _manifests_of(request: Request) -> Iterable[dict[str, Any]]:
+    return runs_of(request.store, request.target.name, request.target.cluster.stack).values()
 
 
 def begun(request: Request) -> bool:
@@ -103,13 +108,13 @@ def begun(request: Request) -> bool:
     """
     now, timeout = datetime.now(timezone.utc), request.target.cluster.collect.timeout
     return any(
-        (now - datetime.fromisoformat(each["started_at"])).total_seconds() < timeout for each in _runs_of(request)
+        (now - datetime.fromisoformat(each["started_at"])).total_seconds() < timeout for each in _manifests_of(request)
     )
 
 
 def salvage(request: Request) -> None:
     """Records what the cluster's interrupted runs had measured, so that it is published. They can still be resumed."""
-    for stack in {each["stack"] for each in _runs_of(request) if each["state"] == "running"}:
+    for stack in {each["stack"] for each in _manifests_of(request) if each["state"] == "running"}:
         _record_interrupted(request.store, Stack.parse(stack))
 
 

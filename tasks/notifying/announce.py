@@ -11,10 +11,9 @@ from opledger.core.errors import OpledgerError
 from opledger.core.stack import Stack
 from opledger.storage import snapshots
 from opledger.storage.location import store_at
-from opledger.storage.runs import manifests
 from opledger.storage.store import Store
 from opledger.tasks.comparing.changes import Changes, changes_in
-from opledger.tasks.nightly.setup import Setup, read_collection, write_night_report
+from opledger.tasks.nightly.setup import Setup, read_collection, runs_of, write_night_report
 from opledger.tasks.nightly.summary import Collection, Night
 from opledger.tasks.notifying import problems
 from opledger.tasks.notifying.delivery import deliver
@@ -89,10 +88,9 @@ def _announce(setup: Setup, night: Night, origin: str, report: Callable[[], str 
 def _before_the_end(store: Store, collection: Collection, since: str) -> dict[str, Changes]:
     """What a cluster changed that ended without naming its run, as after a timeout. Its finished cases are recorded."""
     runs = defaultdict(list)
-    for directory, each in manifests(store):
-        own = each.get("cluster") == collection.cluster and collection.stack in ("", each["stack"])
-        if own and each.get("started_at", "") >= since:
-            runs[each["stack"]].append(directory.id)
+    for run_id, each in runs_of(store, collection.cluster, collection.stack).items():
+        if each.get("started_at", "") >= since:
+            runs[each["stack"]].append(run_id)
     return {str(replace(collection, stack=name)): changes_in(store, Stack.parse(name), runs[name]) for name in runs}
 
 

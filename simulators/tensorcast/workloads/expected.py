@@ -93,8 +93,8 @@ class Expectations:
         alike = [row.us for row in rows if _within(row.work, asked.work, asked.work)]
         if case.kernel_type in ELEMENTWISE:
             # It interpolates along the size of all tensors, and takes the median of the rows that are equal in that.
-            equal = (row for row in rows if _elements(row.case) == _elements(case))
-            alike += (row.us for row in equal if _forms(row.case) & _forms(case))
+            elements, forms = _elements(case), _forms(case)
+            alike += (row.us for row in rows if _elements(row.case) == elements and _forms(row.case) & forms)
         on_curve = [row for row in rows if row.curve == asked.curve]
         below = [row.work for row in on_curve if all(a <= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
         above = [row.work for row in on_curve if all(a >= b for a, b in zip(row.sizes, asked.sizes, strict=True))]
