@@ -39,7 +39,7 @@ from opledger.tasks.checking.attempts import Limits
 from opledger.tasks.checking.curves import Curves
 from opledger.tasks.checking.history import read_histories
 from opledger.tasks.checking.review import Review, ReviewContext, history_finding
-from opledger.tasks.config import HistorySettings
+from opledger.tasks.config_schema import HistorySettings
 from opledger.tasks.planning.plan import PlannedCase
 
 STACK = Stack.parse("CPU_made_up/pytorch/torch2.13.0")

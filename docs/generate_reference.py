@@ -12,7 +12,7 @@ from opledger.cli.main import GROUPS, app
 from opledger.documents import durations, fractions
 from opledger.documents.strict_yaml import Schema
 from opledger.documents.workloads import WorkloadSettings
-from opledger.tasks.config import Config
+from opledger.tasks.config_schema import Config
 
 PAGE = Path(__file__).with_name("reference.md")
 

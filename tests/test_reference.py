@@ -10,7 +10,7 @@ from typer.main import get_command
 from opledger.cli.main import app
 from opledger.documents.workloads import WorkloadSettings
 from opledger.simulators.registry import SIMULATORS
-from opledger.tasks.config import Config
+from opledger.tasks.config_schema import Config
 
 CHECKOUT = Path(__file__).parents[1]
 PAGE = (CHECKOUT / "docs/reference.md").read_text(encoding="utf-8")

@@ -31,7 +31,7 @@ from opledger.tasks.checking.places import (
     slow_ranks,
 )
 from opledger.tasks.checking.verdict import ChangeTest, Verdict, scatter
-from opledger.tasks.config import HistorySettings
+from opledger.tasks.config_schema import HistorySettings
 from opledger.tasks.planning.plan import PlannedCase
 
 # How often a case is measured in one run, at most.

@@ -8,7 +8,7 @@ from opledger.simulators.common.interface import Publication
 from opledger.simulators.registry import DATABASE
 from opledger.storage import snapshots
 from opledger.storage.store import Store, StoreUnreachable, WriteConflict
-from opledger.tasks.config import Keep
+from opledger.tasks.config_schema import Keep
 from opledger.tasks.publishing.export import add_to_snapshot
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from opledger.core.collective import is_collective
 from opledger.core.measurement import Provenance
 from opledger.core.method import Method, settings_of
 from opledger.tasks.checking.history import CaseHistory, software_digest
-from opledger.tasks.config import HistorySettings
+from opledger.tasks.config_schema import HistorySettings
 from opledger.tasks.planning.plan import MeasureReason, PlannedCase
 
 # How many of its nearest cases a lone canary that moved puts in doubt.

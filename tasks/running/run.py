@@ -28,7 +28,7 @@ from opledger.tasks.checking.curves import Curves
 from opledger.tasks.checking.history import CaseHistory, read_histories
 from opledger.tasks.checking.review import Review, ReviewContext, history_finding
 from opledger.tasks.cluster.survey import ProbedCluster
-from opledger.tasks.config import HistorySettings
+from opledger.tasks.config_schema import HistorySettings
 from opledger.tasks.planning.aim import Aim
 from opledger.tasks.planning.plan import COLLECTIVE_VERSION, Plan, PlannedCase
 from opledger.tasks.planning.sweeps import Family

@@ -18,7 +18,7 @@ from opledger.storage import ledger
 from opledger.storage.store import Store
 from opledger.tasks.cluster.survey import ProbedCluster
 from opledger.tasks.cluster.workers import ClusterWorkers
-from opledger.tasks.config import HistorySettings
+from opledger.tasks.config_schema import HistorySettings
 from opledger.tasks.planning.plan import PlannedCase, Workload
 from opledger.tasks.running.begin import begin
 from opledger.tasks.running.loop import Steps, carry_out

@@ -9,7 +9,7 @@ import sys
 from opledger.simulators.tensorcast.database.writer import current_mapping
 from opledger.storage import ledger
 from opledger.storage.location import store_at
-from opledger.tasks.config import Keep
+from opledger.tasks.config_schema import Keep
 from opledger.tasks.publishing.publish import publish
 
 

@@ -10,7 +10,8 @@ from opledger.core.collective import Collective
 from opledger.core.hardware import grid_of
 from opledger.core.measurement import Provenance
 from opledger.core.topology import ClusterShape
-from opledger.tasks.config import Cluster, ClusterConfig, HistorySettings, Keep
+from opledger.tasks.config import ClusterConfig
+from opledger.tasks.config_schema import Cluster, HistorySettings, Keep
 from opledger.tasks.planning.plan import Plan, PlannedCase
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.running.run import Run

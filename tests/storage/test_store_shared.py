@@ -15,7 +15,7 @@ from opledger.storage import ledger, snapshots
 from opledger.storage.remote.bucket import Bucket
 from opledger.storage.runs import RunDirectory
 from opledger.storage.store import WriteConflict
-from opledger.tasks.config import Keep
+from opledger.tasks.config_schema import Keep
 from opledger.tasks.publishing.publish import publish
 from opledger.tasks.report import nights
 from opledger.tasks.report.page import Page

@@ -12,7 +12,7 @@ from stored import contents, measure, measure_all_reduce, measure_and_publish, p
 from opledger.core.errors import InputError
 from opledger.storage import snapshots
 from opledger.storage.location import store_at
-from opledger.tasks.config import Keep
+from opledger.tasks.config_schema import Keep
 from opledger.tasks.publishing.publish import publish
 
 

@@ -11,7 +11,8 @@ from prefect_site import service_environment
 
 from opledger.core.errors import InputError
 from opledger.flows.server import NO_TELEMETRY
-from opledger.tasks.config import Config, Configuration
+from opledger.tasks.config import Configuration
+from opledger.tasks.config_schema import Config
 from opledger.tasks.nightly.setup import Setup
 
 SHIPPED = files("opledger.deployments")
